@@ -1,0 +1,182 @@
+// The torch ops: check, allocate, and hand jobs to a Device, which has `reduce` and `map`.
+// Their schemas are in relfast/ops/extension.py.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+#include <torch/headeronly/util/BFloat16.h>
+#include <torch/headeronly/util/Half.h>
+
+#include <optional>
+#include <tuple>
+
+#include "loss.h"
+#include "norm_penalty.h"
+
+namespace relfast {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using Pair = std::tuple<Tensor, Tensor>;
+
+template <class F>
+void with_dtype(const Tensor& tensor, const F& f) {
+  switch (tensor.scalar_type()) {
+    case ScalarType::Double: return f(double{});
+    case ScalarType::Float: return f(float{});
+    case ScalarType::BFloat16: return f(torch::headeronly::BFloat16{});
+    case ScalarType::Half: return f(torch::headeronly::Half{});
+    default: STD_TORCH_CHECK(false, "relfast takes float64, float32, bfloat16 or float16");
+  }
+}
+
+inline ScalarType wide_dtype(const Tensor& tensor) {
+  return tensor.scalar_type() == ScalarType::Double ? ScalarType::Double : ScalarType::Float;
+}
+
+inline Tensor new_wide(const Tensor& like, torch::headeronly::IntHeaderOnlyArrayRef shape) {
+  return torch::stable::new_empty(like, shape, wide_dtype(like));
+}
+
+template <class T>
+const T* in(const Tensor& tensor) { return static_cast<const T*>(tensor.const_data_ptr()); }
+
+template <class T>
+T* out(const Tensor& tensor) { return static_cast<T*>(tensor.mutable_data_ptr()); }
+
+inline void check(const Tensor& tensor, const Tensor& beside, ScalarType dtype) {
+  STD_TORCH_CHECK(tensor.is_contiguous(), "expected a contiguous tensor");
+  STD_TORCH_CHECK(tensor.scalar_type() == dtype && tensor.device() == beside.device(),
+                  "the tensors differ in dtype or device");
+}
+
+inline void check_wide(const Tensor& tensor, const Tensor& beside, int64_t size) {
+  check(tensor, beside, wide_dtype(beside));
+  STD_TORCH_CHECK(tensor.numel() == size, "expected ", size, " elements, not ", tensor.numel());
+}
+
+// A loss as its ops receive it. In the plain form the second batch may be empty.
+struct Loss {
+  const Tensor &first, &second;
+  int64_t family;
+  Form form;
+  double first_target, second_target, first_weight, second_weight;
+
+  // Calls f(batches, family, paired), whose types choose the kernel.
+  template <class F>
+  void dispatch(const Tensor& saved, const F& f) const {
+    check(first, first, first.scalar_type());
+    check(second, first, first.scalar_type());
+    STD_TORCH_CHECK(form >= Form::Plain && form <= Form::Detached, "unknown form");
+    STD_TORCH_CHECK(first.numel() > 0 && (second.numel() > 0 || form == Form::Plain), "an empty batch");
+    STD_TORCH_CHECK(form != Form::Paired || first.numel() == second.numel(), "unequal batches in a pair");
+    with_dtype(first, [&](auto zero) {
+      using T = decltype(zero);
+      using A = Wide<T>;
+      const auto batch = [](const Tensor& logits, double target, double weight) {
+        return Batch<T>{in<T>(logits), logits.numel(), A(target), A(weight / logits.numel())};
+      };
+      const int64_t rows = form == Form::Paired || second.numel() == 0 ? 1 : 2;
+      const Batches<T> batches{rows, batch(first, first_target, first_weight),
+                               batch(second, second_target, second_weight), form, out<A>(saved)};
+      const auto with_form = [&](auto function) {
+        if (form == Form::Paired) return f(batches, function, std::true_type{});
+        return f(batches, function, std::false_type{});
+      };
+      switch (family) {  // In the order of `FAMILIES` in relfast/ops/losses.py.
+        case 0: return with_form(Sgan{});
+        case 1: return with_form(Lsgan{});
+        case 2: return with_form(Hinge{});
+        case 3: return with_form(Wgan{});
+        default: STD_TORCH_CHECK(false, "unknown family");
+      }
+    });
+  }
+};
+
+template <class Device>
+struct LossLauncher {
+  Device device;
+  const Tensor& loss;
+
+  template <class T, class Family, class Paired>
+  void operator()(const Batches<T>& batches, Family, Paired) const {
+    if (batches.form >= Form::Average) device.reduce(Means<T>{batches});
+    device.reduce(LossForward<T, Family, Paired::value>{batches, out<Wide<T>>(loss)});
+  }
+};
+
+template <class Device>
+struct LossBackwardLauncher {
+  Device device;
+  const Tensor &upstream, &first, &second;
+
+  template <class T, class Family, class Paired>
+  void operator()(const Batches<T>& batches, Family, Paired) const {
+    using Job = LossBackward<T, Family, Paired::value>;
+    device.map(Job{batches, in<Wide<T>>(upstream), out<T>(first), out<T>(second)});
+  }
+};
+
+template <class Device>
+Pair loss(const Tensor& first, const Tensor& second, int64_t family, int64_t form, double first_target,
+          double second_target, double first_weight, double second_weight) {
+  const Tensor value = new_wide(first, {}), saved = new_wide(first, {kSaved});
+  Loss{first, second, family, Form(form), first_target, second_target, first_weight, second_weight}
+      .dispatch(saved, LossLauncher<Device>{Device(first), value});
+  return {value, saved};
+}
+
+template <class Device>
+Pair loss_backward(const Tensor& upstream, const Tensor& saved, const Tensor& first, const Tensor& second,
+                   int64_t family, int64_t form, double first_target, double second_target,
+                   double first_weight, double second_weight) {
+  check_wide(upstream, first, 1);
+  check_wide(saved, first, kSaved);
+  const Tensor of_first = torch::stable::empty_like(first), of_second = torch::stable::empty_like(second);
+  Loss{first, second, family, Form(form), first_target, second_target, first_weight, second_weight}
+      .dispatch(saved, LossBackwardLauncher<Device>{Device(first), upstream, of_first, of_second});
+  return {of_first, of_second};
+}
+
+template <class T>
+Samples<T> samples(const Tensor& values, double target) {
+  STD_TORCH_CHECK(values.is_contiguous() && values.numel() > 0, "expected a contiguous, non-empty tensor");
+  return {values.size(0), values.numel() / values.size(0), in<T>(values), Wide<T>(target)};
+}
+
+template <class Device>
+Pair norm_penalty(const Tensor& values, double target) {
+  const Tensor penalty = new_wide(values, {}), norms = new_wide(values, {values.size(0)});
+  with_dtype(values, [&](auto zero) {
+    using T = decltype(zero);
+    using A = Wide<T>;
+    Device(values).reduce(PenaltyForward<T>{samples<T>(values, target), out<A>(norms), out<A>(penalty)});
+  });
+  return {penalty, norms};
+}
+
+template <class Device>
+Tensor norm_penalty_backward(const Tensor& upstream, const Tensor& norms, const Tensor& values, double target) {
+  check_wide(upstream, values, 1);
+  check_wide(norms, values, values.size(0));
+  const Tensor gradient = torch::stable::empty_like(values);
+  with_dtype(values, [&](auto zero) {
+    using T = decltype(zero);
+    using A = Wide<T>;
+    Device(values).map(
+        PenaltyBackward<T>{samples<T>(values, target), in<A>(norms), in<A>(upstream), out<T>(gradient)});
+  });
+  return gradient;
+}
+
+template <class Device, class Library>
+void register_ops(Library& library) {
+  library.impl("loss", TORCH_BOX(&loss<Device>));
+  library.impl("loss_backward", TORCH_BOX(&loss_backward<Device>));
+  library.impl("norm_penalty", TORCH_BOX(&norm_penalty<Device>));
+  library.impl("norm_penalty_backward", TORCH_BOX(&norm_penalty_backward<Device>));
+}
+
+}  // namespace relfast
