@@ -1,0 +1,1 @@
+"""Speed measurements, and the stock PyTorch trainer that they compare with."""

@@ -1,0 +1,76 @@
+"""Declares the extension's ops, and finds out whether a device can run them."""
+
+import functools
+import logging
+import sys
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+LIBRARIES = Path(__file__).parents[1] / "lib"
+_SUFFIX = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
+_COMPILERS = {"cpu": "a C++ compiler", "cuda": f"an nvcc that matches torch's CUDA ({torch.version.cuda})"}
+
+_LOSS = (
+    "Tensor first, Tensor second, int family, int form, "
+    "float first_target, float second_target, float first_weight, float second_weight"
+)
+torch.library.define("relfast::loss", f"({_LOSS}) -> (Tensor, Tensor)")
+torch.library.define(
+    "relfast::loss_backward", f"(Tensor upstream, Tensor saved, {_LOSS}) -> (Tensor, Tensor)"
+)
+torch.library.define("relfast::norm_penalty", "(Tensor values, float target) -> (Tensor, Tensor)")
+torch.library.define(
+    "relfast::norm_penalty_backward", "(Tensor upstream, Tensor norms, Tensor values, float target) -> Tensor"
+)
+loss = torch.ops.relfast.loss.default
+loss_backward = torch.ops.relfast.loss_backward.default
+norm_penalty = torch.ops.relfast.norm_penalty.default
+norm_penalty_backward = torch.ops.relfast.norm_penalty_backward.default
+
+
+def _scalar_and_saved(like: Tensor, saved: int) -> tuple[Tensor, Tensor]:
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    return like.new_empty((), dtype=dtype), like.new_empty(saved, dtype=dtype)
+
+
+torch.library.register_fake(loss, lambda first, *_: _scalar_and_saved(first, 4))
+torch.library.register_fake(norm_penalty, lambda values, _: _scalar_and_saved(values, values.shape[0]))
+torch.library.register_fake(
+    loss_backward, lambda _, __, first, second, *___: (torch.empty_like(first), torch.empty_like(second))
+)
+torch.library.register_fake(norm_penalty_backward, lambda _, __, values, ___: torch.empty_like(values))
+
+
+@functools.cache
+def problem(device_type: str) -> str | None:
+    """Why the fused ops cannot run on this kind of device, and what to do; None if they can."""
+    if device_type not in _COMPILERS:
+        return f"there are no fused ops for {device_type}"
+    library = LIBRARIES / f"relfast_{device_type}{_SUFFIX}"
+    advice = f"reinstall relfast with {_COMPILERS[device_type]} on the PATH"
+    if not library.exists():
+        return f"the {device_type} library was not built: {advice}"
+    try:
+        torch.ops.load_library(library)
+        # A library from a newer CUDA than the driver's loads, and fails only when a kernel starts.
+        norm_penalty(torch.ones(1, 1, device=device_type), 1.0)
+    except (OSError, RuntimeError) as error:
+        return f"the {device_type} library cannot run ({str(error).splitlines()[0]}): {advice}"
+    return None
+
+
+_available: dict[str, bool] = {}
+
+
+def available(device_type: str) -> bool:
+    if device_type not in _available:
+        _available[device_type] = problem(device_type) is None
+        if not _available[device_type]:
+            logging.getLogger("relfast").warning("relfast: using plain PyTorch, as %s", problem(device_type))
+    return _available[device_type]
+
+
+# What torch.compiler.assume_constant_result does, without the seconds that importing the compiler takes.
+available._dynamo_marked_constant = True  # type: ignore[attr-defined]

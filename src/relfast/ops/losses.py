@@ -1,0 +1,131 @@
+"""The fused losses: one op for the value, and one for both gradients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from relfast import arguments, reference
+from relfast.arguments import Logits, Mean, Pair, Weight
+from relfast.names import CustomLoss, Loss, NamedLoss, resolve
+from relfast.ops import extension
+from relfast.ops.higher_order import differentiable_gradients
+
+# The numbers that csrc/ knows them by.
+FAMILIES = {"sgan": 0, "lsgan": 1, "hinge": 2, "wgan": 3}
+FORMS = {"plain": 0, "paired": 1, "average": 2, "detached": 3}
+
+Terms = tuple[int, int, float, float, float, float]  # Family, form, two targets and two weights.
+
+
+class _FusedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, first: Tensor, second: Tensor, terms: Terms) -> Tensor:
+        value, saved = extension.loss(first, second, *terms)
+        ctx.save_for_backward(saved, first, second)
+        ctx.terms = terms
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        saved, first, second = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            inputs = (first, second)
+            return *differentiable_gradients(lambda *x: _unfused(*x, terms=ctx.terms), inputs, upstream), None
+        return *extension.loss_backward(upstream, saved, first, second, *ctx.terms), None
+
+
+def _unfused(first: Tensor, second: Tensor, *, terms: Terms) -> Tensor:
+    """The op through the reference, which has second derivatives."""
+    family, form = list(FAMILIES)[terms[0]], list(FORMS)[terms[1]]
+    f1 = reference.towards(family, terms[2])
+    f2 = None if form == "paired" or not second.numel() else reference.towards(family, terms[3])
+    mean: Mean = "detached" if form == "detached" else "overall"
+    return reference.objective(
+        first, second, "average" if form == "detached" else form, (f1, f2), terms[4:], mean
+    )
+
+
+def _has_kernel(loss: Loss) -> bool:
+    return isinstance(loss, NamedLoss) and loss.family in FAMILIES and loss.form in FORMS
+
+
+def _fused(
+    first: Tensor, second: Tensor, loss: NamedLoss, weights: Pair, mean: Mean, labels: Pair | None
+) -> Tensor:
+    family = loss.family
+    form: str = loss.form
+    if labels is None:
+        labels = (1.0, 0.0) if family == "sgan" or loss == ("lsgan", "plain") else (1.0, -1.0)
+    if mean == "detached":
+        form = "detached"
+    elif mean != "overall":
+        first, second = reference.relative(first, second, form, mean)
+        form = "plain"
+    if first.dtype != second.dtype:
+        dtype = torch.promote_types(first.dtype, second.dtype)
+        first, second = first.to(dtype), second.to(dtype)
+    terms = (FAMILIES[family], FORMS[form], labels[0], labels[1], weights[0], weights[1])
+    if not extension.available(first.device.type):
+        return _unfused(first, second, terms=terms)
+    return _FusedLoss.apply(first.contiguous(), second.contiguous(), terms)
+
+
+def discriminator_loss(
+    real: Logits,
+    fake: Logits,
+    loss: str | CustomLoss = "rasgan",
+    *,
+    weight: Weight = 1.0,
+    mean: Mean = "overall",
+    labels: Pair | None = None,
+) -> Tensor:
+    """The critic's loss, in float32 or wider, from its logits before any sigmoid.
+
+    Args:
+        real, fake: Logits of any shape, or a list with one tensor for each scale. Scales are averaged.
+        loss: A name without a penalty, such as "rasgan", or a `CustomLoss`.
+        weight: Multiplies the loss. A pair weighs the real and the fake term apart.
+        mean: What the average form subtracts: "overall", "detached", "position", or a function of
+            the other batch's logits, such as `relfast.mean_over_ranks`.
+        labels: The real and fake labels of the sgan and lsgan families, such as (0.9, 0).
+    """
+    spec = resolve(loss)
+    if not _has_kernel(spec):
+        return reference.discriminator_loss(real, fake, loss, weight=weight, mean=mean, labels=labels)
+    assert isinstance(spec, NamedLoss)
+    weights = arguments.check_options(spec, weight, mean, labels)
+    pairs = arguments.scales(real, fake, spec, mean)
+    return reference.average([_fused(r, f, spec, weights, mean, labels) for r, f in pairs])
+
+
+def generator_loss(
+    real: Logits | None,
+    fake: Logits,
+    loss: str | CustomLoss = "rasgan",
+    *,
+    weight: Weight = 1.0,
+    mean: Mean = "overall",
+    labels: Pair | None = None,
+    saturating: bool = False,
+) -> Tensor:
+    """The generator's loss. The arguments are those of `discriminator_loss`.
+
+    `real` may be None for a loss in the plain form. `saturating` gives minus the critic's loss.
+    """
+    spec = resolve(loss)
+    if not _has_kernel(spec) or (real is None and (saturating or spec.form != "plain")):
+        return reference.generator_loss(
+            real, fake, loss, weight=weight, mean=mean, labels=labels, saturating=saturating
+        )
+    assert isinstance(spec, NamedLoss)
+    on_real, on_fake = arguments.check_options(spec, weight, mean, labels)
+    pairs = arguments.scales(fake if real is None else real, fake, spec, mean)
+    if saturating:
+        losses = [_fused(r, f, spec, (-on_real, -on_fake), mean, labels) for r, f in pairs]
+    elif spec.form == "plain":
+        spec = NamedLoss("wgan", "plain") if spec.family == "hinge" else spec
+        losses = [_fused(f, f.new_empty(0), spec, (on_fake, 0.0), mean, labels) for _, f in pairs]
+    else:
+        losses = [_fused(f, r, spec, (on_fake, on_real), mean, labels) for r, f in pairs]
+    return reference.average(losses)

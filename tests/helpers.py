@@ -1,0 +1,61 @@
+import numpy as np
+import torch
+
+from relfast import train
+from relfast.config import Recipe
+from relfast.training.step import Step
+
+PAPER_LOSSES = [
+    "sgan",
+    "rsgan",
+    "rasgan",
+    "lsgan",
+    "ralsgan",
+    "hinge",
+    "rahinge",
+    "wgan-gp",
+    "rsgan-gp",
+    "rasgan-gp",
+]
+FUSED_LOSSES = ["sgan", "rsgan", "rasgan", "lsgan", "rlsgan", "ralsgan", "hinge", "rhinge", "rahinge", "wgan"]
+
+# Relative to the largest value. Half precision is computed in float32 and rounded once, at the end.
+TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 2**-7, torch.float16: 2**-10}
+
+TINY = {"generator_width": 4, "critic_width": 4, "batch_size": 4, "precision": "fp32"}
+TINY_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in TINY.items()]
+TINY_FLAGS += ["--device=cpu", "--eval-samples=16", "--size=16"]
+
+
+def assert_near(actual, expected, tolerance, floor=0.0):
+    assert actual.shape == expected.shape
+    limit = tolerance * expected.abs().max().item() + floor
+    torch.testing.assert_close(actual.double().cpu(), expected.double().cpu(), rtol=0, atol=limit)
+
+
+def random_images(recipe, count=40):
+    shape = (count, recipe.size.height, recipe.size.width, recipe.channels)
+    return np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8)
+
+
+def tiny_step(device="cpu", dtype=None, custom_loss=None, **settings):
+    recipe = Recipe(**TINY | settings)
+    return Step(recipe, random_images(recipe), torch.device(device), dtype=dtype, custom_loss=custom_loss)
+
+
+def advance(step, numbers):
+    for number in numbers:
+        step.seek(number)
+        step()
+
+
+def snapshot(step):
+    return {name: tensor.clone() for name, tensor in step.state().items()}
+
+
+def train_tiny(*flags, **options):
+    return train.main([*TINY_FLAGS, *map(str, flags)], **options)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}

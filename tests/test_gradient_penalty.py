@@ -1,0 +1,284 @@
+"""`gradient_penalty` against the usual autograd recipe, on critics that try to trip it."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import relfast
+from benchmarks import foreign_critics
+from relfast import reference
+from tests.helpers import assert_near
+
+
+class Around(nn.Module):
+    """`function(self, x)` between two convolutions."""
+
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.first, self.middle, self.last = (
+            nn.Conv2d(3, 4, 3, padding=1),
+            nn.Conv2d(4, 4, 3, 1, 1),
+            nn.Conv2d(4, 1, 3),
+        )
+        self.layers, self.function = nn.Sequential(*layers), function
+
+    def forward(self, x):
+        return self.last(F.leaky_relu(self.function(self, self.first(x)), 0.2))
+
+
+def around(*layers):
+    return Around(lambda self, x: self.layers(x), *layers)
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -3 * gradient
+
+
+def hooked(self, x):
+    x = self.middle(x)
+    x.register_hook(lambda gradient: None if gradient is None else 2 * gradient)
+    return x
+
+
+def written_through_a_view(self, x):
+    x = self.middle(x)
+    x[:, :2].relu_()
+    return x
+
+
+def scripted():
+    with warnings.catch_warnings(action="ignore"):
+        return torch.jit.script(nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh(), nn.Conv2d(4, 1, 3), nn.ReLU()))
+
+
+def partly_frozen():
+    critic = around(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU())
+    critic.last.requires_grad_(False)
+    critic.layers[1].requires_grad_(False)
+    return critic
+
+
+IMAGES = (3, 3, 8, 8)
+CRITICS = {
+    "residual": (lambda: foreign_critics.residual(2), IMAGES),
+    "u-net": (lambda: foreign_critics.UNet(2), IMAGES),
+    "waveform": (lambda: foreign_critics.waveform(4), (2, 1, 64)),
+    "smooth": (lambda: foreign_critics.smooth(6), (5, 6)),
+    "vectors": (
+        lambda: nn.Sequential(nn.Linear(6, 7), nn.BatchNorm1d(7), nn.ReLU(), nn.Linear(7, 1)),
+        (5, 6),
+    ),
+    "video": (
+        lambda: nn.Sequential(nn.Conv3d(1, 2, 2), nn.ReLU(), nn.AvgPool3d(2), nn.Conv3d(2, 1, 1)),
+        (2, 1, 5, 5, 5),
+    ),
+    "batch norm": (lambda: around(nn.BatchNorm2d(4), nn.Tanh(), nn.BatchNorm2d(4, affine=False)), IMAGES),
+    "batch norm in eval mode": (lambda: around(nn.BatchNorm2d(4)).eval(), IMAGES),
+    "instance norm": (lambda: around(nn.InstanceNorm2d(4, affine=True)), IMAGES),
+    "transposed, dilated": (
+        lambda: around(nn.ConvTranspose2d(4, 4, 3, 2, 1, 1, groups=2, dilation=2)),
+        IMAGES,
+    ),
+    "pools, pads": (lambda: around(nn.ReplicationPad2d(1), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(3)), IMAGES),
+    "reflecting": (lambda: around(nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect"), nn.PReLU()), IMAGES),
+    "negative leak": (lambda: around(nn.LeakyReLU(-0.5)), IMAGES),
+    "dropout": (lambda: around(nn.Dropout(0.3)), IMAGES),
+    "square": (lambda: Around(lambda self, x: x * self.middle(x)), IMAGES),
+    "shared weights": (lambda: Around(lambda self, x: self.middle(self.middle(x).relu())), IMAGES),
+    "batch deviation": (lambda: Around(lambda self, x: x + x.std(0)), IMAGES),
+    "weights from the input": (
+        lambda: Around(lambda self, x: F.conv2d(x, self.middle.weight * x.mean())),
+        IMAGES,
+    ),
+    "custom backward": (lambda: Around(lambda self, x: Reverse.apply(self.middle(x))), IMAGES),
+    "tensor hook": (lambda: Around(hooked), IMAGES),
+    "in-place view": (lambda: Around(written_through_a_view), IMAGES),
+    "checkpointed": (
+        lambda: Around(lambda s, x: checkpoint(lambda y: s.middle(y).relu(), x, use_reentrant=False)),
+        IMAGES,
+    ),
+    "torchscript": (scripted, IMAGES),
+    "partly frozen": (partly_frozen, IMAGES),
+}
+
+
+def penalty_and_gradients(ops, critic, real, fake, kind, scale=-1.7, **options):
+    torch.manual_seed(1)
+    penalty = ops.gradient_penalty(critic, real, fake, kind=kind, **options)
+    parameters = [p for p in critic.parameters() if p.requires_grad]
+    return penalty.detach(), *torch.autograd.grad(penalty * scale, parameters, materialize_grads=True)
+
+
+def setup(name, device="cpu", dtype=torch.float64):
+    make, shape = CRITICS[name]
+    return make().to(device, dtype), *torch.randn(2, *shape, dtype=dtype, device=device)
+
+
+@pytest.mark.parametrize("kind", ["gp", "r1", "r1r2"])
+@pytest.mark.parametrize("name", CRITICS)
+def test_any_critic_gets_autograds_gradients_and_buffers(device, name, kind):
+    critic, real, fake = setup(name, device)
+    twin = copy.deepcopy(critic)
+    actual = penalty_and_gradients(relfast, critic, real, fake, kind)
+    torch.testing.assert_close(
+        actual, penalty_and_gradients(reference, twin, real, fake, kind), rtol=1e-9, atol=1e-11
+    )
+    torch.testing.assert_close(critic.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("name", ["residual", "waveform", "pools, pads"])
+def test_the_penaltys_gradient_can_be_differentiated_again(name):
+    critic, real, fake = setup(name)
+    parameters = list(critic.parameters())
+
+    def second_derivatives(ops):
+        penalty = ops.gradient_penalty(critic, real, fake, kind="r1r2")
+        first = torch.autograd.grad(penalty, parameters, create_graph=True, materialize_grads=True)
+        return torch.autograd.grad(sum(g.square().sum() for g in first), parameters, materialize_grads=True)
+
+    torch.testing.assert_close(
+        second_derivatives(relfast), second_derivatives(reference), rtol=1e-8, atol=1e-10
+    )
+
+
+def test_batch_norms_gradient_is_the_same_with_a_graph():
+    critic, real, _ = setup("batch norm")
+    penalty = relfast.gradient_penalty(critic, real, kind="r1")
+    with_graph = torch.autograd.grad(penalty, list(critic.parameters()), create_graph=True)
+    torch.testing.assert_close(with_graph, torch.autograd.grad(penalty, list(critic.parameters())))
+
+
+def test_gradcheck_and_gradgradcheck():
+    real = torch.randn(2, 2, 4, dtype=torch.float64)
+    weights = [
+        torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((3, 2, 2), (1, 3, 3))
+    ]
+
+    def penalty(first, second):
+        return relfast.gradient_penalty(
+            lambda x: F.conv1d(F.conv1d(x, first).relu(), second), real, kind="r1"
+        )
+
+    assert torch.autograd.gradcheck(penalty, weights)
+    assert torch.autograd.gradgradcheck(penalty, weights)
+
+
+@pytest.mark.parametrize("name", ["residual", "u-net", "waveform"])
+def test_a_piecewise_linear_critic_costs_four_passes(name):
+    class Count(TorchDispatchMode):
+        passes = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            self.passes += op == torch.ops.aten.convolution.default
+            self.passes += sum(args[-1][:2]) if op == torch.ops.aten.convolution_backward.default else 0
+            return op(*args, **(kwargs or {}))
+
+    critic, real, fake = setup(name)
+    with Count() as count:
+        relfast.gradient_penalty(critic, real, fake).backward()
+    assert count.passes <= 4 * sum(isinstance(layer, nn.Conv1d | nn.Conv2d) for layer in critic.modules())
+
+
+@pytest.mark.parametrize("ops", [relfast, reference])
+def test_the_norm_is_over_a_whole_sample(ops):
+    images = torch.randn(2, 5, 1, 2, 2)
+    critic = lambda x: x.sum((1, 2, 3)) / 2  # noqa: E731
+    assert [ops.gradient_penalty(critic, *images, kind=kind).item() for kind in ("gp", "r1", "r1r2")] == [
+        0,
+        1,
+        2,
+    ]
+
+
+@pytest.mark.parametrize("ops", [relfast, reference])
+def test_each_sample_has_one_epsilon_of_its_own(ops):
+    seen = []
+    ops.gradient_penalty(
+        lambda x: seen.append(x.detach()) or x.sum(), torch.ones(64, 3, 4), torch.zeros(64, 3, 4)
+    )
+    epsilon = seen[0][:, :1, :1]
+    assert torch.equal(seen[0], epsilon.expand(64, 3, 4))
+    assert len(epsilon.unique()) == 64
+    assert 0 <= epsilon.min() < 0.1 < 0.9 < epsilon.max() <= 1
+
+
+def test_a_flat_critic_has_penalty_1_and_zero_gradients():
+    critic = nn.Linear(3, 1)
+    nn.init.zeros_(critic.weight)
+    penalty = relfast.gradient_penalty(critic, torch.randn(4, 3), torch.randn(4, 3))
+    penalty.backward()
+    assert (penalty.item(), critic.weight.grad.tolist(), critic.bias.grad.tolist()) == (1, [[0, 0, 0]], [0])
+
+
+def test_labels_reach_the_critic_and_images_get_no_gradient():
+    embedding, real = nn.Embedding(2, 3), torch.randn(2, 3, requires_grad=True)
+    critic = lambda x, labels, *, gain: gain * (x * embedding(labels)).sum(1)  # noqa: E731
+    relfast.gradient_penalty(
+        critic, real, kind="r1", args=[torch.tensor([1, 1])], kwargs={"gain": 3}
+    ).backward()
+    torch.testing.assert_close(embedding.weight.grad, embedding.weight.detach() * torch.tensor([[0], [18]]))
+    assert real.grad is None
+
+
+def test_it_gives_a_value_under_no_grad():
+    critic, real, _ = setup("residual")
+    with torch.no_grad():
+        value = relfast.gradient_penalty(critic, real, kind="r1")
+    assert not value.requires_grad
+    assert value.item() == pytest.approx(reference.gradient_penalty(critic, real, kind="r1").item())
+
+
+@pytest.mark.parametrize("name", ["residual", "batch norm"])
+def test_autocast_changes_the_gradients_only_by_rounding(device, name):
+    critic, real, fake = setup(name, device, torch.float32)
+    with torch.autocast(device.type, torch.bfloat16):
+        actual = penalty_and_gradients(relfast, critic, real, fake, "r1")
+    with torch.autocast(device.type, torch.bfloat16):
+        expected = penalty_and_gradients(reference, critic, real, fake, "r1")
+    assert actual[0].dtype == torch.float32
+    assert_near(*(torch.cat([g.flatten() for g in result[1:]]) for result in (actual, expected)), 0.03)
+
+
+def test_a_float16_loss_scale_does_not_leak_into_the_penalty(device):
+    critic, real, fake = setup("transposed, dilated", device, torch.float32)
+    results = []
+    for scale in (4.0, 256.0):
+        scaler, optimiser = (
+            torch.amp.GradScaler(device.type, init_scale=scale),
+            torch.optim.SGD(critic.parameters()),
+        )
+        critic.zero_grad()
+        with torch.autocast(device.type, torch.float16):
+            penalty = relfast.gradient_penalty(critic, real, fake, kind="r1r2")
+        scaler.scale(penalty).backward()
+        scaler.unscale_(optimiser)
+        results.append((penalty.item(), critic.first.weight.grad.clone()))
+    assert results[0][0] == results[1][0]
+    assert_near(results[0][1], results[1][1], 2e-3)
+
+
+@pytest.mark.parametrize(
+    ("critic", "fake", "kind", "message"),
+    [
+        (lambda x: (x.sum(), x), torch.ones(2, 3), "gp", "one tensor, not a tuple"),
+        (lambda x: x.detach(), torch.ones(2, 3), "gp", "no gradient"),
+        (torch.sum, None, "gp", "needs fake samples"),
+        (torch.sum, torch.ones(1, 3), "gp", r"real is \[2, 3\] and fake is \[1, 3\]"),
+        (torch.sum, torch.ones(2, 3), "r2", "unknown penalty"),
+    ],
+)
+def test_bad_arguments_are_refused_with_the_cause(critic, fake, kind, message):
+    with pytest.raises(ValueError, match=message):
+        relfast.gradient_penalty(critic, torch.ones(2, 3), fake, kind)
