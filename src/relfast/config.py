@@ -1,0 +1,78 @@
+"""Every setting of a run. The defaults here are the paper's; presets change them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from relfast import names
+from relfast.errors import UserError
+from relfast.models.architecture import Architecture
+from relfast.settings import setting
+
+CUSTOM = "custom"  # The name of a loss that is given as functions.
+
+
+def normal_loss(name: str) -> str:
+    """The one spelling of a loss's name that a run records."""
+    base, penalty = names.split_penalty(name)
+    if base not in names.LOSSES and base != CUSTOM:
+        raise names.unknown_loss(name)
+    return f"{base}-{penalty}" if penalty else base
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Architecture):
+    """What a run is. None of it can change when the run is continued."""
+
+    preset: str = setting("fast", "fast, or one of the paper's set-ups; other flags override it")
+    loss: str = setting("rasgan-gp", "such as rasgan, ralsgan or rsgan-gp")
+    loss_weight: float = setting(1.0, "multiplies both losses, but not the penalty", 0)
+    penalty_weight: float = setting(10.0, "λ for -gp, γ for -r1 and -r1r2", 0)
+    batch_size: int = setting(32, "samples in each update", 2, 65536)
+    lr_critic: float = setting(2e-4, "Adam's learning rate for the critic", 0, 1)
+    lr_generator: float = setting(2e-4, "Adam's learning rate for the generator", 0, 1)
+    beta1: float = setting(0.5, "Adam's β1", 0, 0.999999)
+    beta2: float = setting(0.999, "Adam's β2", 0, 0.999999)
+    lr_decay: float = setting(0.0, "the share of the learning rate that is lost at each step", 0, 1)
+    weight_decay: float = setting(0.0, "Adam's L2 penalty", 0)
+    critic_updates: int = setting(1, "critic updates in a step", 1, 100)
+    generator_updates: int = setting(1, "generator updates in a step", 1, 100)
+    average: float = setting(0.0, "half-life of the generator's average, as a share of the run so far", 0, 1)
+    seed: int = setting(1, "decides the first weights, the noise and the order of the data", 0, 2**32 - 1)
+    precision: Literal["auto", "fp32", "bf16"] = setting("auto", "auto is bf16 where the hardware has it")
+    metric: str = setting("auto", "auto, swd, fd:<timm model> or none")
+    eval_samples: int = setting(1024, "generated images behind a score", 2, 1_000_000)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if normal_loss(self.loss) != self.loss:
+            raise UserError(f"--loss {self.loss} must be spelled {normal_loss(self.loss)}")
+
+    @property
+    def base_loss(self) -> str:
+        return names.split_penalty(self.loss)[0]
+
+    @property
+    def penalty(self) -> str | None:
+        return names.split_penalty(self.loss)[1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Recipe):
+    """A recipe, with where and for how long to run it."""
+
+    data: str = setting("demo", "demo, cifar10, or a .npy or .npz file")
+    steps: int | None = setting(None, "stop after this many steps in all; default: the preset's", 1)
+    max_seconds: float | None = setting(None, "stop after this many seconds of training in all", 0.001)
+    target_score: float | None = setting(None, "stop at this score or a lower one", 0)
+    device: str = setting("auto", "auto, cpu, cuda or cuda:N")
+    compile: Literal["auto", "on", "off"] = setting(
+        "auto", "auto compiles when the run is long enough to gain"
+    )
+    log_every: int = setting(100, "steps between lines of metrics.jsonl", 1)
+    eval_every: int = setting(1000, "steps between scores and sample grids", 1)
+    checkpoint_every: int | None = setting(None, "steps between saves, which also come every two minutes", 1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.target_score is not None and self.metric == "none":
+            raise UserError("--target-score needs a score, and --metric is none")

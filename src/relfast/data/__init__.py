@@ -1,0 +1,1 @@
+"""Where images come from, and how batches of them reach the step."""

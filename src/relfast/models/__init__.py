@@ -1,0 +1,45 @@
+"""The networks, one architecture a file."""
+
+import torch
+from torch import nn
+
+from relfast.models import dcgan, standard
+from relfast.models.architecture import Architecture
+from relfast.models.layers import Head
+
+_MODULES = {"standard": standard, "dcgan": dcgan}
+
+
+def build_generator(architecture: Architecture) -> nn.Module:
+    return _MODULES[architecture.arch].generator(architecture)
+
+
+def build_critic(architecture: Architecture) -> nn.Module:
+    return _MODULES[architecture.arch].critic(architecture)
+
+
+def build(architecture: Architecture, seed: int) -> tuple[nn.Module, nn.Module]:
+    """A new generator and critic. The caller's random stream is left as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return build_generator(architecture), build_critic(architecture)
+
+
+def spectral_weights(network: nn.Module, arch: str) -> dict[str, bool]:
+    """The weights that spectral norm applies to, and whether each is a transposed convolution's."""
+    return {
+        f"{name}.weight": isinstance(layer, nn.ConvTranspose2d)
+        for name, layer in network.named_modules()
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d)
+        and not (arch == "standard" and isinstance(layer, Head))
+    }
+
+
+def wide_weights(network: nn.Module) -> set[str]:
+    """The parameters that stay out of half precision."""
+    return {
+        name
+        for prefix, layer in network.named_modules()
+        if isinstance(layer, Head | nn.BatchNorm2d)
+        for name, _ in layer.named_parameters(prefix)
+    }

@@ -1,0 +1,55 @@
+"""Everything that decides the shapes of the two networks."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from relfast import settings
+from relfast.errors import UserError
+from relfast.settings import Size, setting
+
+Norm = Literal["batch", "spectral", "none"]
+SMALLEST, LARGEST = 16, 1024
+
+
+def nearest_size(arch: str, size: Size) -> Size:
+    """The nearest size that this architecture can make."""
+    width, height = (min(max(side, SMALLEST), LARGEST) for side in size)
+    unit = 2 ** halvings(arch, Size(width, height))
+    return Size(round(width / unit) * unit, round(height / unit) * unit)
+
+
+def halvings(arch: str, size: Size) -> int:
+    """How often the critic halves an image. DCGAN goes on until the short side is from 4 to 7."""
+    return 3 if arch == "standard" else min(size).bit_length() - 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    arch: Literal["standard", "dcgan"] = setting("standard", "the paper's standard CNN, or DCGAN")
+    size: Size = setting(Size(32, 32), "128, or 128x96 (width by height); default: from the data")
+    channels: int = setting(3, "1 for grey or 3 for colour; default: from the data", 1, 3)
+    noise: int = setting(128, "length of the generator's input", 1, 4096)
+    generator_width: int = setting(64, "channels of the generator's narrowest layer", 1, 1024)
+    critic_width: int = setting(64, "channels of the critic's narrowest layer", 1, 1024)
+    generator_norm: Norm = setting("batch", "the generator's normalisation")
+    critic_norm: Norm = setting("spectral", "the critic's normalisation")
+    activation: Literal["relu", "tanh", "selu"] = setting("relu", "in both; the critic's relu is leaky")
+    upsample: Literal["transposed", "nearest"] = setting("transposed", "how the generator doubles its size")
+    pack: int = setting(1, "images that the critic judges as one sample (PacGAN)", 1, 16)
+
+    def __post_init__(self) -> None:
+        settings.check(self)
+        if self.channels == 2:
+            raise UserError("--channels must be 1 or 3, not 2")
+        nearest = nearest_size(self.arch, self.size)
+        if nearest != self.size:
+            raise UserError(f"--arch {self.arch} cannot make --size {self.size}. The nearest is {nearest}")
+
+    @property
+    def halvings(self) -> int:
+        return halvings(self.arch, self.size)
+
+    @property
+    def base(self) -> tuple[int, int]:
+        """The height and width of the smallest feature map."""
+        return self.size.height >> self.halvings, self.size.width >> self.halvings

@@ -1,0 +1,25 @@
+"""DCGAN (Radford et al., 2016), with as many layers as the image size needs."""
+
+from itertools import pairwise
+
+from torch import nn
+
+from relfast.models.architecture import Architecture
+from relfast.models.layers import Head, Stem, Unflatten, activation, doubling, initialised
+
+
+def generator(a: Architecture) -> nn.Module:
+    widths = [a.generator_width << level for level in reversed(range(a.halvings))]
+    layers = [Stem(a.noise, widths[0], a.base, bias=False), Unflatten(a.base)]
+    for inputs, outputs in pairwise([*widths, a.channels]):
+        layers += activation(a, inputs, a.generator_norm) + doubling(a, inputs, outputs, bias=False)
+    return initialised([*layers, nn.Tanh()])
+
+
+def critic(a: Architecture) -> nn.Module:
+    widths = [a.critic_width << level for level in range(a.halvings)]
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise([a.channels * a.pack, *widths]):
+        norm = a.critic_norm if layers else "none"
+        layers += [nn.Conv2d(inputs, outputs, 4, 2, 1, bias=False), *activation(a, outputs, norm, leak=0.2)]
+    return initialised([*layers, Head(widths[-1], 1, a.base, bias=False)])

@@ -1,0 +1,69 @@
+"""The layers that the architectures share. All of them keep a channels-last batch that way."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from relfast.models.architecture import Architecture
+
+
+def last(x: Tensor) -> Tensor:
+    """An N×C×H×W tensor as N×(H·W·C): for a channels-last one, a view."""
+    return x.permute(0, 2, 3, 1).flatten(1)
+
+
+class Unflatten(nn.Module):
+    def __init__(self, base: tuple[int, int]) -> None:
+        super().__init__()
+        self.base = base
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.unflatten(1, (*self.base, -1)).permute(0, 3, 1, 2)
+
+
+class Stem(nn.ConvTranspose2d):
+    """An unpadded transposed convolution from a 1×1 input, computed as the matrix product that it is."""
+
+    def forward(self, noise: Tensor, output_size: list[int] | None = None) -> Tensor:
+        return noise @ last(self.weight)
+
+
+class Head(nn.Conv2d):
+    """The critic's last layer: one logit from the whole feature map, never in half precision.
+
+    Nothing anchors a relativistic critic's logits, and at -11 bfloat16 moves in steps of 0.06.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(last(x).to(self.weight.dtype), last(self.weight), self.bias).view(-1)
+
+
+def doubling(architecture: Architecture, inputs: int, outputs: int, bias: bool) -> list[nn.Module]:
+    if architecture.upsample == "nearest":
+        return [nn.Upsample(scale_factor=2), nn.Conv2d(inputs, outputs, 3, 1, 1)]
+    return [nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=bias)]
+
+
+def activation(architecture: Architecture, channels: int, norm: str, leak: float = 0.0) -> list[nn.Module]:
+    """What follows a hidden convolution."""
+    if architecture.activation == "selu":  # It normalises by itself, so it replaces batch norm.
+        return [nn.SELU(inplace=True)]
+    # Running statistics would not suit averaged weights. The sampler measures its own.
+    layers: list[nn.Module] = [nn.BatchNorm2d(channels, track_running_stats=False)] if norm == "batch" else []
+    if architecture.activation == "tanh":
+        return [*layers, nn.Tanh()]
+    return [*layers, nn.LeakyReLU(leak, inplace=True) if leak else nn.ReLU(inplace=True)]
+
+
+@torch.no_grad()
+def initialised(layers: Iterable[nn.Module]) -> nn.Sequential:
+    """The layers with the paper's starting weights."""
+    network = nn.Sequential(*layers)
+    for layer in network:
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
+            layer.weight.normal_(0, 0.02)
+        elif isinstance(layer, nn.BatchNorm2d):
+            layer.weight.normal_(1, 0.02)
+    return network

@@ -1,0 +1,77 @@
+"""Dataclass fields that know their own help and limits. Flags and checks are derived from them."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin
+
+from relfast.errors import UserError, unknown
+
+T = TypeVar("T")
+
+
+class Size(NamedTuple):
+    width: int
+    height: int
+
+    def __str__(self) -> str:
+        return f"{self.width}x{self.height}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Size":
+        width, _, height = text.lower().partition("x")
+        return cls(int(width), int(height or width))
+
+
+def setting(default: T, help: str, low: float | None = None, high: float | None = None) -> T:
+    """A field with inclusive limits."""
+    return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def choices(field: dataclasses.Field[Any]) -> tuple[str, ...]:
+    return get_args(field.type) if get_origin(field.type) is Literal else ()
+
+
+def value_type(field: dataclasses.Field[Any]) -> Any:
+    """The type of a field's value when it is not None."""
+    return str if choices(field) else (get_args(field.type) or [field.type])[0]
+
+
+def check_value(field: dataclasses.Field[Any], value: Any) -> None:
+    if value is None and type(None) in get_args(field.type):
+        return
+    kind, name = value_type(field), flag(field.name)
+    if not isinstance(value, int | float if kind is float else kind):
+        raise UserError(f"{name} cannot be {value!r}")
+    if choices(field) and value not in choices(field):
+        raise unknown(name, str(value), choices(field))
+    low, high = field.metadata["low"], field.metadata["high"]
+    if kind is float and not math.isfinite(value):
+        raise UserError(f"{name} must be a finite number, not {value}")
+    if low is not None and value < low:
+        raise UserError(f"{name} must be at least {low}, not {value}")
+    if high is not None and value > high:
+        raise UserError(f"{name} must be at most {high}, not {value}")
+
+
+def check(settings: Any) -> None:
+    for field in dataclasses.fields(settings):
+        check_value(field, getattr(settings, field.name))
+
+
+def names(cls: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(cls)]
+
+
+def to_json(settings: Any, cls: Any = None) -> dict[str, Any]:
+    """The settings as plain values, or only those that `cls` declares."""
+    values = {name: getattr(settings, name) for name in names(cls or settings)}
+    return {name: str(value) if isinstance(value, Size) else value for name, value in values.items()}
+
+
+def from_json(cls: type[T], values: Mapping[str, Any]) -> T:
+    return cls(**{**values, "size": Size.parse(values["size"])})

@@ -1,0 +1,116 @@
+"""A network with its master weights and its optimiser."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+from relfast import models
+from relfast.config import Recipe
+from relfast.training.spectral import SpectralNorm
+
+
+def _copy(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor], groups: list[list[str]]) -> None:
+    for names in groups:
+        torch._foreach_copy_([targets[name] for name in names], [sources[name] for name in names])
+
+
+class Trainable:
+    """Master weights, gradients and Adam's moments each lie in one flat float32 buffer, so that an
+    update is a few kernels whatever the number of layers.
+
+    The network itself holds working copies, cast and normalised once after each update.
+    """
+
+    def __init__(
+        self, network: nn.Module, recipe: Recipe, spectral: bool, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.network = network.to(device).to(memory_format=torch.channels_last)
+        self.parameters = list(network.parameters())
+        self._recipe = recipe
+        size = sum(parameter.numel() for parameter in self.parameters)
+        wide = torch.promote_types(dtype, torch.float32)
+        self.master, self.gradient, self._mean, self._square = (
+            torch.zeros(size, dtype=wide, device=device) for _ in range(4)
+        )
+        self._updates, self.skipped, self._one = (torch.tensor(x, device=device) for x in (0.0, 0.0, 1.0))
+
+        self._masters, self._gradients = self.views(self.master), self.views(self.gradient)
+        kept_wide = models.wide_weights(network)
+        for name, parameter in network.named_parameters():
+            self._masters[name].copy_(parameter.detach())
+            parameter.data = parameter.data.to(wide if name in kept_wide else dtype)
+        self.working = {name: parameter.detach() for name, parameter in network.named_parameters()}
+
+        normalised = models.spectral_weights(network, recipe.arch) if spectral else {}
+        self.spectral = SpectralNorm(normalised, self._masters, self._gradients) if normalised else None
+        plain = [name for name in self.working if name not in normalised]
+        # A list of one dtype is copied by one kernel.
+        groups = ([name for name in plain if (name in kept_wide) == side] for side in (False, True))
+        self._groups = [group for group in groups if group]
+        self.refresh()
+
+    def views(self, flat: Tensor) -> dict[str, Tensor]:
+        """A flat buffer as one tensor for each parameter."""
+        parts = flat.split([parameter.numel() for parameter in self.parameters])
+        return {
+            name: part.as_strided(parameter.shape, parameter.stride())
+            for (name, parameter), part in zip(self.network.named_parameters(), parts, strict=True)
+        }
+
+    def refresh(self) -> None:
+        """Derive the working copies from the state."""
+        _copy(self.working, self._masters, self._groups)
+        if self.spectral:
+            self.spectral.normalise(self.working)
+
+    def effective(self) -> Tensor:
+        """The weights that the network applies, flat and not rounded."""
+        if not self.spectral:
+            return self.master
+        flat = self.master.clone()
+        self.spectral.normalise(self.views(flat))
+        return flat
+
+    def update(self, gradients: Sequence[Tensor], lr: Tensor) -> None:
+        """One step of Adam, from the working copies' gradients. A non-finite gradient changes no weight."""
+        named = dict(zip(self.working, gradients, strict=True))
+        _copy(self._gradients, named, self._groups)
+        if self.spectral:
+            self.spectral.backward(named)
+        torch._amp_foreach_non_finite_check_and_unscale_([self.gradient], self.skipped.zero_(), self._one)
+        adam(
+            [self.master],
+            [self.gradient],
+            [self._mean],
+            [self._square],
+            [],
+            [self._updates],
+            fused=True,
+            found_inf=self.skipped,
+            lr=lr,
+            beta1=self._recipe.beta1,
+            beta2=self._recipe.beta2,
+            weight_decay=self._recipe.weight_decay,
+            eps=1e-8,
+            amsgrad=False,
+            maximize=False,
+        )
+        if self.spectral:
+            self.spectral.iterate()
+        self.refresh()
+
+    @property
+    def updates(self) -> int:
+        """How many updates were made, and not skipped. This waits for the device."""
+        return int(self._updates)
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors that a checkpoint holds."""
+        state = {"updates": self._updates}
+        for kind, flat in (("weights", self.master), ("mean", self._mean), ("square", self._square)):
+            state |= {f"{kind}.{name}": view for name, view in self.views(flat).items()}
+        if self.spectral:
+            state |= {f"spectral.{name}": getattr(self.spectral, name) for name in ("u", "v", "sigma")}
+        return state

@@ -1,0 +1,115 @@
+"""Compiling and capturing change how fast a step is, and nothing else."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from relfast.training import accelerate
+from tests.helpers import advance, assert_near, snapshot, tiny_step
+
+CRITICS = [
+    {},
+    {"loss": "rsgan-r1r2"},
+    {"loss": "hinge"},
+    {"arch": "dcgan", "critic_norm": "batch", "pack": 2},
+]
+MOVING = {"average": 0.05, "lr_decay": 0.001}
+
+
+class Trace(TorchDispatchMode):
+    """What a CUDA graph would freeze: each operation, its scalar arguments, and the shapes of its tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.host_reads = [], []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        def frozen(x):
+            return (
+                (x.shape, x.dtype)
+                if isinstance(x, torch.Tensor)
+                else type(x)
+                if isinstance(x, torch.Generator)
+                else x
+            )
+
+        self.calls.append((op, tree_map(frozen, (args, kwargs))))
+        reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
+        # A tensor made from Python's numbers would be a copy from the host.
+        if reads or op == torch.ops.aten.lift_fresh.default:
+            self.host_reads.append(op)
+        return op(*args, **(kwargs or {}))
+
+
+def traced(step, number):
+    step.seek(number)
+    with Trace() as trace:
+        step()
+    return trace
+
+
+@pytest.mark.parametrize("settings", CRITICS, ids=str)
+def test_the_step_can_be_captured(settings):
+    step = tiny_step(**settings, **MOVING, precision="bf16")
+    addresses = [tensor.data_ptr() for tensor in step.state().values()]
+    first, second, later = (traced(step, number) for number in (0, 1, 1000))
+    assert first.host_reads == []
+    assert first.calls == second.calls == later.calls
+    assert addresses == [tensor.data_ptr() for tensor in step.state().values()]
+
+
+def test_the_trace_notices_a_host_read_and_a_frozen_scalar():
+    with Trace() as trace:
+        for scale in (1.0, 2.0):
+            torch.ones(1).mul(scale).item()
+    assert len(trace.host_reads) == 2
+    assert trace.calls[:3] != trace.calls[3:]
+
+
+@pytest.mark.parametrize("settings", [CRITICS[0], CRITICS[1], CRITICS[3]], ids=str)
+def test_a_compiled_step_matches_an_eager_one(device, settings):
+    settings = {"arch": "dcgan", **settings, **MOVING}
+    eager, compiled = (tiny_step(device, torch.float64, **settings) for _ in range(2))
+    assert accelerate.compile_step(compiled)
+    for step in (eager, compiled):
+        advance(step, range(3))
+    torch.testing.assert_close(compiled.state(), eager.state())
+
+
+def test_a_missing_compiler_costs_speed_and_not_the_run(caplog):
+    step, eager = tiny_step(critic_width=3), tiny_step(critic_width=3)
+    with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",), "force_disable_caches": True}):
+        assert not accelerate.compile_step(step)
+    assert sum("training without torch.compile" in message for message in caplog.messages) == 1
+    for each in (step, eager):
+        advance(each, range(2))
+    torch.testing.assert_close(step.state(), eager.state(), rtol=0, atol=0)
+
+
+def test_a_rehearsal_leaves_the_run_as_it_was():
+    step, undisturbed = tiny_step(**MOVING), tiny_step(**MOVING)
+    with step.rehearsal():
+        advance(step, range(3))
+    for each in (step, undisturbed):
+        advance(each, range(2))
+    torch.testing.assert_close(step.state(), undisturbed.state(), rtol=0, atol=0)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("settings", CRITICS, ids=str)
+def test_a_replayed_step_matches_an_eager_one_throughout_a_run(settings, compiled):
+    replayed, eager = (tiny_step("cuda:0", torch.float64, **settings, **MOVING) for _ in range(2))
+    assert not compiled or accelerate.compile_step(replayed)
+    run = accelerate.runner(replayed)
+    torch.testing.assert_close(replayed.state(), eager.state(), rtol=0, atol=0)
+    # Past the end of the tables on the device, and then a jump, as after a restart.
+    for number in [*range(260), 1000]:
+        before = snapshot(replayed)
+        run(number)
+        if number in (0, 1, 255, 256, 1000):
+            eager.load(before)
+            advance(eager, [number])
+            for name, tensor in eager.state().items():
+                assert_near(replayed.state()[name], tensor, 1e-6, floor=1e-9)
