@@ -1,0 +1,104 @@
+"""Named sets of settings. Flags override them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from relfast.config import Recipe
+from relfast.errors import unknown
+from relfast.models.architecture import nearest_size
+from relfast.names import LOSSES, split_penalty
+from relfast.settings import Size
+
+Values = dict[str, Any]
+_LARGEST_DEFAULT_SIDE = {"cpu": 64, "cuda": 256}
+
+
+class Situation(NamedTuple):
+    """What a preset may depend on."""
+
+    flags: Mapping[str, Any]
+    device: torch.device
+    data_size: Size
+    is_demo: bool
+
+    @property
+    def loss(self) -> tuple[str, str | None]:
+        return split_penalty(self.flags.get("loss", Recipe.loss))
+
+
+def fast(situation: Situation) -> Values:
+    """The shortest time to a good score that we have found."""
+    on_cpu = situation.device.type == "cpu"
+    arch = situation.flags.get("arch", "dcgan")
+    shrink = min(1, _LARGEST_DEFAULT_SIDE[situation.device.type] / max(situation.data_size))
+    width = 16
+    return {
+        "arch": arch,
+        "size": nearest_size(arch, Size(*(round(side * shrink) for side in situation.data_size))),
+        "generator_width": width,
+        "critic_width": width,
+        "average": 0.05,
+        "steps": 4000 if situation.is_demo else 20_000 if on_cpu else 100_000,
+    }
+
+
+def paper_cifar10(situation: Situation) -> Values:
+    """Table 2, first column. Every setting that is not named here is `Config`'s default."""
+    loss = LOSSES.get(situation.loss[0])
+    # The author's code halves the average form's losses, and the tables came from that code.
+    weight = 0.5 if loss and loss.form == "average" else 1.0
+    return {"size": Size(32, 32), "precision": "fp32", "steps": 100_000, "loss_weight": weight}
+
+
+def paper_cifar10_wgangp(situation: Situation) -> Values:
+    """Table 2, second column."""
+    return paper_cifar10(situation) | {
+        "lr_critic": 1e-4,
+        "lr_generator": 1e-4,
+        "beta2": 0.9,
+        "critic_updates": 5,
+    }
+
+
+def _unstable(**change: Any) -> Callable[[Situation], Values]:
+    """Table 3: batch norm in both networks, and then one change."""
+    return lambda situation: paper_cifar10(situation) | {"critic_norm": "batch"} | change
+
+
+def _cats(side: int, width: int, pack: int = 1) -> Callable[[Situation], Values]:
+    """Table 4."""
+
+    def preset(situation: Situation) -> Values:
+        doubled = side == 64 and situation.loss in (("sgan", None), ("lsgan", None))
+        return paper_cifar10(situation) | {
+            "arch": "dcgan",
+            "size": Size(side, side),
+            "generator_width": width,
+            "critic_width": width,
+            "critic_norm": "batch",
+            "pack": pack,
+            "batch_size": 64 if doubled else 32,
+        }
+
+    return preset
+
+
+PRESETS: dict[str, Callable[[Situation], Values]] = {
+    "fast": fast,
+    "paper-cifar10": paper_cifar10,
+    "paper-cifar10-wgangp": paper_cifar10_wgangp,
+    "paper-cifar10-lr": _unstable(lr_critic=1e-3, lr_generator=1e-3),
+    "paper-cifar10-beta": _unstable(beta1=0.9, beta2=0.9),
+    "paper-cifar10-nonorm": _unstable(critic_norm="none", generator_norm="none"),
+    "paper-cifar10-tanh": _unstable(activation="tanh"),
+    "paper-cat64": _cats(64, width=64),
+    "paper-cat128": _cats(128, width=64),
+    "paper-cat256": _cats(256, width=32, pack=2),
+}
+
+
+def check_name(name: str) -> None:
+    if name not in PRESETS:
+        raise unknown("preset", name, PRESETS)

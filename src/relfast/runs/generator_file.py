@@ -1,0 +1,34 @@
+"""A generator's weights and architecture in one file."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from relfast import settings
+from relfast.errors import UserError
+from relfast.models.architecture import Architecture
+from relfast.models.sampler import Sampler
+from relfast.runs.files import load_tensors, save_tensors
+
+LATEST, BEST = "generator.safetensors", "best.safetensors"
+
+
+def save(path: Path, sampler: Sampler, **record: Any) -> None:
+    architecture = settings.to_json(sampler.architecture, Architecture)
+    save_tensors(path, sampler.network.state_dict(), architecture=architecture, **record)
+
+
+def load(path: str | PathLike[str], device: str = "cpu") -> Sampler:
+    path = Path(path)
+    file = path / LATEST if path.is_dir() else path
+    if not file.is_file():
+        raise UserError(
+            f"{file} does not exist. Name a run folder that has been saved, or a generator's file"
+        )
+    tensors, record = load_tensors(file)
+    try:
+        sampler = Sampler(settings.from_json(Architecture, record["architecture"]))
+        sampler.network.load_state_dict(tensors)
+    except (KeyError, TypeError, ValueError, RuntimeError):
+        raise UserError(f"{file} does not hold a generator. A run's are {LATEST} and {BEST}") from None
+    return sampler.to(device)

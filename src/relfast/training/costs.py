@@ -1,0 +1,103 @@
+"""Estimates of a run's work and memory, and the settings that follow from them.
+
+They come from the networks' shapes and never from a clock, so the same command makes the same choices.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from relfast import hardware, models
+from relfast.config import Config, Recipe
+from relfast.errors import UserError
+from relfast.models.architecture import Architecture
+from relfast.names import LOSSES
+
+# Passes of the critic in its update: forward, input gradient, tangent and weight gradient, by batch.
+_CRITIC_PASSES = {None: 6, "r1": 7, "r1r2": 8, "gp": 10}
+_SCORE_FLOPS = {"swd": 1e8, "fd": 4e9, "none": 0}  # For one image; a ResNet-18 stands for any network.
+_TRAINING_PER_SCORING = 8
+
+# docs/speed.md has the measurements behind the CPU's figures. The GPU's are estimates.
+_FLOPS_PER_SECOND = {"cpu": 3e11, "cuda": 3e13}
+_SECONDS_TO_REPAY_COMPILING = {"cpu": 900, "cuda": 180}
+
+
+class Cost(NamedTuple):
+    """Of one network, for one sample."""
+
+    flops: int
+    activations: int
+    parameters: int
+
+
+def _cost(network: nn.Module, x: Tensor) -> Cost:
+    flops = activations = 0
+
+    def count(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+        nonlocal flops, activations
+        positions = (inputs[0] if isinstance(layer, nn.ConvTranspose2d) else output).shape[2:].numel()
+        flops += 2 * layer.get_parameter("weight").numel() * positions
+        activations += output[0].numel()
+
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
+            layer.register_forward_hook(count)
+    network(x)
+    return Cost(flops, activations, sum(parameter.numel() for parameter in network.parameters()))
+
+
+def network_costs(a: Architecture) -> tuple[Cost, Cost]:
+    """The generator's and the critic's. Nothing is allocated, however large they are."""
+    with torch.device("meta"):
+        images = torch.empty(2, a.channels * a.pack, a.size.height, a.size.width)
+        return _cost(models.build_generator(a), torch.empty(2, a.noise)), _cost(
+            models.build_critic(a), images
+        )
+
+
+def step_flops(recipe: Recipe) -> int:
+    """The arithmetic of the closed-form step: the least that the paper's algorithm needs."""
+    generator, critic = network_costs(recipe)
+    plain = recipe.base_loss in LOSSES and LOSSES[recipe.base_loss].form == "plain"
+    critic_update = _CRITIC_PASSES[recipe.penalty] * critic.flops + recipe.pack * generator.flops
+    generator_update = (2 if plain else 3) * critic.flops + 3 * recipe.pack * generator.flops
+    return recipe.batch_size * (
+        recipe.critic_updates * critic_update + recipe.generator_updates * generator_update
+    )
+
+
+def eval_interval(config: Config) -> int:
+    """A round number of steps at which scoring stays a small part of the run."""
+    scoring = config.eval_samples * (
+        network_costs(config)[0].flops + _SCORE_FLOPS[config.metric.split(":")[0]]
+    )
+    unit = 500 if config.device == "cpu" else 5000
+    return unit * math.ceil(_TRAINING_PER_SCORING * scoring / step_flops(config) / unit)
+
+
+def is_worth_compiling(config: Config) -> bool:
+    device = torch.device(config.device).type
+    seconds = config.steps * step_flops(config) / _FLOPS_PER_SECOND[device] if config.steps else math.inf
+    return min(seconds, config.max_seconds or math.inf) > _SECONDS_TO_REPAY_COMPILING[device]
+
+
+def check_memory(config: Config, images: int) -> None:
+    """Refuse what certainly cannot fit. These are lower bounds."""
+    generator, critic = network_costs(config)
+    width, height = config.size
+    activations = config.batch_size * (2 * critic.activations + config.pack * generator.activations)
+    needs = {
+        "the images: use fewer, or a lower --size": images * width * height * config.channels,
+        "the networks: lower --generator-width or --critic-width": 18
+        * (generator.parameters + critic.parameters),
+        "a batch: lower --batch-size": activations * (2 if config.precision == "bf16" else 4),
+    }
+    total, memory = sum(needs.values()), hardware.memory(torch.device(config.device))
+    if total > memory:
+        raise UserError(
+            f"this run needs over {total / 1e9:,.0f} GB and {config.device} has {memory / 1e9:,.0f} GB. "
+            f"Most of it is for {max(needs, key=needs.__getitem__)}"
+        )
