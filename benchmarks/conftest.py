@@ -1,0 +1,71 @@
+"""Times contestants in turn, so that a drift in the machine's speed falls on all alike."""
+
+import statistics
+import time
+
+import pytest
+import torch
+
+from benchmarks import report
+from relfast import hardware
+
+RESULTS = []
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="every case, and not only ten minutes' worth")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full: runs only with --full")
+    # The trainer does this for itself. The baselines get it too.
+    hardware.keep_freed_memory()
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full", default=False):
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+@pytest.fixture
+def device():
+    return hardware.choose_device("auto")
+
+
+@pytest.fixture
+def race(benchmark, device):
+    """race(table, case, contestants): the first contestant is ours."""
+
+    def timed(function, calls):
+        start = time.perf_counter()
+        for _ in range(calls):
+            function()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) / calls
+
+    def run(table, case, contestants, seconds=1.0, **facts):
+        once = [min(timed(function, 1) for _ in range(2)) for function in contestants.values()]
+        calls = max(1, int(0.01 / once[0]))
+        rounds = max(3, int(seconds / (calls * sum(once))))
+        (_, ours), *others = contestants.items()
+        times = {name: [] for name in contestants}
+
+        def rivals():
+            for name, function in others:
+                times[name].append(timed(function, calls))
+
+        benchmark.group = table
+        benchmark.pedantic(lambda: times["relfast"].append(timed(ours, calls)), setup=rivals, rounds=rounds)
+        medians = {name: statistics.median(values) for name, values in times.items()}
+        benchmark.extra_info.update(seconds_a_call=medians, calls_a_round=calls, **facts)
+        RESULTS.append(report.Result(table, case, medians, **facts))
+
+    return run
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_terminal_summary(terminalreporter):
+    yield
+    if RESULTS:
+        terminalreporter.write_line(report.tables(RESULTS, hardware.choose_device("auto")))

@@ -1,0 +1,110 @@
+"""One training step, beside stock PyTorch."""
+
+import dataclasses
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks import stock
+from benchmarks.memory import peak_bytes
+from relfast import hardware, presets
+from relfast.config import Config
+from relfast.settings import Size
+from relfast.training import accelerate, costs
+from relfast.training.step import Step
+
+NETWORKS = {
+    "cifar10": ("paper-cifar10", {}),
+    "cifar10-batchnorm": ("paper-cifar10-lr", {}),
+    "cifar10-tanh": ("paper-cifar10-tanh", {}),
+    "cifar10-nonorm": ("paper-cifar10-nonorm", {}),
+    "cat64": ("paper-cat64", {}),
+    "cat64-spectral": ("paper-cat64", {"critic_norm": "spectral"}),
+    "cat128": ("paper-cat128", {}),
+    "cat128-spectral": ("paper-cat128", {"critic_norm": "spectral"}),
+    "cat256": ("paper-cat256", {}),
+    "cat256-spectral": ("paper-cat256", {"critic_norm": "spectral"}),
+    "fast": ("fast", {}),
+}
+LOSSES = ["rasgan-gp", "rasgan-r1", "rasgan-r1r2", "rasgan"]
+LARGE_BATCH = 512 if torch.cuda.is_available() else 128
+
+# Compiling takes most of the time, so the default selection compiles only the first two of these.
+QUICK = [
+    ("cifar10", "rasgan-gp", 32, "fp32"),
+    ("cifar10", "rasgan-gp", 32, "bf16"),
+    *(("cifar10", loss, 32, "fp32") for loss in LOSSES[1:]),
+    ("cifar10", "rasgan-gp", LARGE_BATCH, "fp32"),
+    *(
+        (network, "rasgan-gp", 32, "fp32")
+        for network in ("cifar10-batchnorm", "cat64", "cat128", "cat256", "fast")
+    ),
+    ("cat64", "rasgan", 32, "fp32"),
+]
+CASES = [
+    pytest.param(*case, marks=[] if case in QUICK else [pytest.mark.full])
+    for case in itertools.product(NETWORKS, LOSSES, [32, LARGE_BATCH], ["fp32", "bf16"])
+]
+
+
+def ours(config, images, device, compiled):
+    step = Step(config, images, device)
+    if compiled:
+        assert accelerate.compile_step(step)
+    run, numbers = accelerate.runner(step), itertools.count()
+    return lambda: run(next(numbers))
+
+
+def prepared(network, loss, batch, precision, device):
+    if precision == "bf16" and not hardware.has_bfloat16(device):
+        pytest.skip("this device has no bfloat16")
+    preset, flags = NETWORKS[network]
+    flags = flags | {"loss": loss, "batch_size": batch, "precision": precision}
+    config = Config(**presets.PRESETS[preset](presets.Situation(flags, device, Size(32, 32), False)) | flags)
+    # A step that learns nothing costs the same, and cannot diverge on random pixels.
+    config = dataclasses.replace(config, lr_critic=1e-8, lr_generator=1e-8)
+    shape = (64, config.size.height, config.size.width, config.channels)
+    return config, np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8)
+
+
+@pytest.mark.parametrize(("network", "loss", "batch", "precision"), CASES)
+def test_uncompiled(race, device, network, loss, batch, precision):
+    config, images = prepared(network, loss, batch, precision, device)
+    makers = {
+        "relfast": lambda: ours(config, images, device, compiled=False),
+        "stock fp32": lambda: stock.Stock(config, images, device),
+        "tuned": lambda: stock.tuned(config, images, device, compiled=False),
+    }
+    race(
+        "Steps, neither compiled",
+        f"{network} {loss} {batch} {precision}",
+        peak_bytes={name: peak_bytes(makers[name], device) for name in ("relfast", "stock fp32")},
+        contestants={name: make() for name, make in makers.items()},
+        seconds=6,
+        flops=costs.step_flops(config),
+        precision=precision,
+    )
+
+
+@pytest.mark.parametrize(
+    ("network", "loss", "batch", "precision"),
+    [
+        pytest.param(*case.values, marks=[] if case.values in QUICK[:2] else [pytest.mark.full])
+        for case in CASES
+    ],
+)
+def test_compiled(race, device, network, loss, batch, precision):
+    config, images = prepared(network, loss, batch, precision, device)
+    contestants = {
+        "relfast": ours(config, images, device, compiled=True),
+        "stock fp32": stock.Stock(config, images, device),
+        "tuned": stock.tuned(config, images, device, compiled=True),
+        "tuned, uncompiled": stock.tuned(config, images, device, compiled=False),
+        "relfast, uncompiled": ours(config, images, device, compiled=False),
+    }
+    case = f"{network} {loss} {batch} {precision}"
+    race(
+        "Steps, compiled", case, contestants, seconds=10, flops=costs.step_flops(config), precision=precision
+    )
