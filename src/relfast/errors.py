@@ -8,6 +8,10 @@ class UserError(ValueError):
     """Says what was wrong, where, and what to do next. Commands print it as one line."""
 
 
+class DivergedError(UserError):
+    """Training can make no more updates."""
+
+
 def unknown(what: str, name: str, choices: Iterable[str], most: int = 20) -> UserError:
     choices = list(choices)
     close = difflib.get_close_matches(name.lower(), choices, n=1)

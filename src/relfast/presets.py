@@ -7,7 +7,7 @@ import torch
 
 from relfast.config import Recipe
 from relfast.errors import unknown
-from relfast.models.architecture import nearest_size
+from relfast.models.architecture import halvings, nearest_size
 from relfast.names import LOSSES, split_penalty
 from relfast.settings import Size
 
@@ -29,18 +29,31 @@ class Situation(NamedTuple):
 
 
 def fast(situation: Situation) -> Values:
-    """The shortest time to a good score that we have found."""
+    """A small DCGAN with high learning rates and an averaged generator."""
     on_cpu = situation.device.type == "cpu"
     arch = situation.flags.get("arch", "dcgan")
     shrink = min(1, _LARGEST_DEFAULT_SIDE[situation.device.type] / max(situation.data_size))
-    width = 16
+    fitting = nearest_size(arch, Size(*(round(side * shrink) for side in situation.data_size)))
+    size = situation.flags.get("size", fitting)
+    # Each halving doubles the channels, and they should end at no more than 1,024.
+    width = min(32 if on_cpu else 64, 2048 >> halvings(arch, nearest_size(arch, size)))
     return {
         "arch": arch,
-        "size": nearest_size(arch, Size(*(round(side * shrink) for side in situation.data_size))),
+        "size": size,
+        "noise": 16 if situation.is_demo else 128,
         "generator_width": width,
         "critic_width": width,
+        # With neither biases nor batch norm, C(αx) = αC(x): the critic could not see wrong contrast.
+        "biases": "on",
+        # Something has to keep the critic smooth, and a penalty is enough.
+        "critic_norm": "none" if situation.loss[1] else "spectral",
+        "penalty_weight": 1.0,
+        "lr_critic": 2e-3,
+        "lr_generator": 1e-3,
+        "beta1": 0.0,
+        "beta2": 0.99,
         "average": 0.05,
-        "steps": 4000 if situation.is_demo else 20_000 if on_cpu else 100_000,
+        "steps": 5000 if situation.is_demo else 20_000 if on_cpu else 100_000,
     }
 
 

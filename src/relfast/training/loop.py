@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from relfast.config import Config
-from relfast.errors import UserError
+from relfast.errors import DivergedError
 from relfast.runs.folder import Progress
 from relfast.training.display import Display
 from relfast.training.recorder import Recorder
@@ -71,7 +71,7 @@ class Loop:
                 take_step(number)
                 if not step.skipped():
                     return
-        raise UserError(
+        raise DivergedError(
             f"training has diverged: from step {done:,} on, the gradients are not finite. "
             "The last save is untouched. Start a new run with lower learning rates"
         )

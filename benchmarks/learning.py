@@ -1,0 +1,77 @@
+"""Does the fast step learn as stock PyTorch does? Trains both over several seeds, for equal steps."""
+
+import dataclasses
+import statistics
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks.report import markdown
+from benchmarks.stock import Stock
+from relfast import command, hardware, scores
+from relfast.config import Config
+from relfast.models.sampler import Sampler
+from relfast.training import accelerate, plan
+from relfast.training.step import Step
+
+
+def _relfast(config: Config, images: np.ndarray, device: torch.device, steps: int) -> Sampler:
+    step, sampler = Step(config, images, device), Sampler(config).to(device)
+    run = accelerate.runner(step)
+    for number in range(steps):
+        run(number)
+    sampler.adopt(step.sampling_weights())
+    return sampler
+
+
+def _stock(config: Config, images: np.ndarray, device: torch.device, steps: int) -> Sampler:
+    stock, sampler = Stock(config, images, device), Sampler(config).to(device)
+    for _ in range(steps):
+        stock()
+    # Both are scored through the same sampler, whose first layer makes its map channels-last.
+    weights: Mapping[str, Tensor] = {
+        name: value.unflatten(0, (-1, *config.base)).movedim(0, 2).flatten(0, 2) if name[0] == "0" else value
+        for name, value in stock.generator.state_dict().items()
+    }
+    sampler.adopt(weights)
+    return sampler
+
+
+TRAINERS = {"relfast": _relfast, "stock": _stock}
+
+
+def main() -> None:
+    parser = command.Parser("benchmarks.learning", __doc__)
+    parser.add_argument("data", help="CIFAR-10, as for relfast.train")
+    parser.add_argument("--loss", default="rsgan-gp")
+    parser.add_argument("--metric", default="fd:resnet18.a1_in1k")
+    parser.add_argument("--precision", default="fp32", help="relfast's; stock is always float32")
+    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
+    parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS))
+    flags = vars(parser.parse_args())
+    seeds, trainers = flags.pop("seeds"), flags.pop("trainers")
+    run = plan.make(flags | {"preset": "paper-cifar10", "generator_width": 16, "critic_width": 16}, None)
+    device, samples = torch.device(run.config.device), run.config.eval_samples
+    hardware.keep_freed_memory()
+    metric = scores.create(run.config.metric, device)
+    assert metric
+    metric.set_reals(scores.real_batches(run.images, samples))
+
+    rows = []
+    for name in trainers:
+        found = []
+        for seed in seeds:
+            sampler = TRAINERS[name](
+                dataclasses.replace(run.config, seed=seed), run.images, device, flags["steps"]
+            )
+            found.append(metric.score(sampler.batches(samples, seed=1)))
+            print(f"{name}, seed {seed}: {found[-1]:.1f}", flush=True)
+        rows.append([name, *(f"{score:.1f}" for score in [*found, statistics.median(found)])])
+    print(markdown([run.config.metric, *(f"seed {seed}" for seed in seeds), "median"], rows))
+
+
+if __name__ == "__main__":
+    command.run(main)
