@@ -43,6 +43,7 @@ def test_every_kernel_matches_the_reference(device, name, dtype):
     for size in (1, 33, 4097, 70_001):
         real, fake = (3 * torch.randn(2, size, device=device) + 0.5).to(dtype)
         for role in ROLES:
+            assert_matches_reference(role, real + 1, fake, name)
             assert_matches_reference(role, real + 1, fake, name, weight=0.5)
 
 
@@ -80,7 +81,7 @@ def test_softplus_and_its_slope_are_right_to_float32_over_their_whole_range(devi
     for y in torch.linspace(-86, 90, 705).tolist():
         fake = torch.tensor([y], device=device)
         value, slope = value_and_gradients(
-            lambda f: relfast.generator_loss(None, f, "sgan"), -fake, upstream=-1
+            lambda f: relfast.discriminator_loss(0 * f, f, "rsgan"), fake, upstream=1
         )
         assert_near(value, torch.logaddexp(fake.double(), torch.zeros_like(fake).double())[0], 5e-7)
         assert_near(slope, fake.double().sigmoid(), 5e-7)

@@ -53,7 +53,7 @@ def fast(situation: Situation) -> Values:
         "beta1": 0.0,
         "beta2": 0.99,
         "average": 0.05,
-        "steps": 5000 if situation.is_demo else 20_000 if on_cpu else 100_000,
+        "steps": 4000 if situation.is_demo else 20_000 if on_cpu else 100_000,
     }
 
 

@@ -73,7 +73,9 @@ def classify(images: np.ndarray) -> np.ndarray:
     # The k-th power of the points about their centre averages to zero unless there are k corners.
     points = plane - mean(plane)[:, None, None]
     symmetry = {k: np.abs(mean(points**k)) / (mean(np.abs(points) ** k) + 1e-9) for k in (2, 3, 4, 5)}
-    shape = np.stack([symmetry[k] if k else np.full(len(images), _ROUND) for k, _ in SHAPES.values()]).argmax(0)
+    shape = np.stack([symmetry[k] if k else np.full(len(images), _ROUND) for k, _ in SHAPES.values()]).argmax(
+        0
+    )
 
     # A filled shape keeps its pixels near its centre; noise does not.
     spread = mean(np.abs(points) ** 2) * 2 * np.pi / (area * (2 / min(plane.shape)) ** 2)

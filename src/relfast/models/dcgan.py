@@ -22,5 +22,8 @@ def critic(a: Architecture) -> nn.Module:
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise([a.channels * a.pack, *widths]):
         norm = a.critic_norm if layers else "none"
-        layers += [nn.Conv2d(inputs, outputs, 4, 2, 1, bias=a.biases == "on"), *activation(a, outputs, norm, leak=0.2)]
+        layers += [
+            nn.Conv2d(inputs, outputs, 4, 2, 1, bias=a.biases == "on"),
+            *activation(a, outputs, norm, leak=0.2),
+        ]
     return initialised([*layers, Head(widths[-1], 1, a.base, bias=False)])

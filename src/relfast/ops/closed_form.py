@@ -30,6 +30,9 @@ class _Convolution:
     def apply(self, t: Tensor) -> Tensor:
         return self.convolution.apply(t, self.weight)
 
+    def input_gradient(self, a: Tensor, delta: Tensor) -> Tensor:
+        return self.convolution.input_gradient(a, self.weight, delta)
+
     def weight_gradient(self, u: Tensor, delta: Tensor) -> Tensor:
         return self.convolution.weight_gradient(u, self.weight, delta)
 
@@ -43,6 +46,9 @@ class _Linear:
 
     def apply(self, t: Tensor) -> Tensor:
         return t @ self.weight
+
+    def input_gradient(self, a: Tensor, delta: Tensor) -> Tensor:
+        return delta @ self.weight.T
 
     def weight_gradient(self, u: Tensor, delta: Tensor) -> Tensor:
         return (delta.T @ u).T
@@ -82,7 +88,8 @@ def _path(logits: Tensor, images: Tensor) -> list[Node] | None:
             if not _is_supported(node, dependent, len(images)):
                 return None
             path.append(node)
-    return path[1:] if logits.numel() == len(images) else None
+    starts_with_a_layer = len(path) > 1 and graph.kind(path[1]) in _LAYERS
+    return path[1:] if starts_with_a_layer and logits.numel() == len(images) else None
 
 
 def has_closed_form(logits: Tensor, images: Tensor) -> bool:
@@ -108,10 +115,13 @@ class ClosedForm:
         # Where no sample serves both loss and penalty, w can be the seed, which saves multiplying by it.
         self._seeded = penalised.start >= len(w)
         seed = F.pad(w, (0, len(images) - len(w)), value=1) if self._seeded else torch.ones_like(logits)
-        edges = [get_gradient_edge(images), *(GradientEdge(node, 0) for node in self._layers)]
-        g, *deltas = torch.autograd.grad(logits, edges, seed.view_as(logits))
-        self._deltas = dict(zip(self._layers, deltas, strict=True))
-        self.input_gradient = g[penalised]
+        edges = [GradientEdge(node, 0) for node in self._layers]
+        self._deltas = dict(
+            zip(self._layers, torch.autograd.grad(logits, edges, seed.view_as(logits)), strict=True)
+        )
+        # The step back to three channels is a slow one, and only the penalised samples need it.
+        first = self._layers[path[0]]
+        self.input_gradient = first.input_gradient(first.input[penalised], self._deltas[path[0]][penalised])
 
     @torch.no_grad()
     def gradients(self, parameters: Sequence[Tensor], v: Tensor) -> tuple[Tensor, ...]:

@@ -45,6 +45,8 @@ class Convolution:
     def apply(self, x: Tensor, weight: Tensor) -> Tensor:
         return aten.convolution(x, weight, None, *self.settings)
 
-    def weight_gradient(self, x: Tensor, weight: Tensor, output_gradient: Tensor) -> Tensor:
-        mask = (False, True, False)
-        return aten.convolution_backward(output_gradient, x, weight, None, *self.settings, mask)[1]
+    def input_gradient(self, x: Tensor, weight: Tensor, delta: Tensor) -> Tensor:
+        return aten.convolution_backward(delta, x, weight, None, *self.settings, (True, False, False))[0]
+
+    def weight_gradient(self, x: Tensor, weight: Tensor, delta: Tensor) -> Tensor:
+        return aten.convolution_backward(delta, x, weight, None, *self.settings, (False, True, False))[1]

@@ -1,13 +1,13 @@
 """The fused losses: one op for the value, and one for both gradients."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
 from relfast import arguments, reference
 from relfast.arguments import Logits, Mean, Pair, Weight
-from relfast.names import CustomLoss, Loss, NamedLoss, resolve
+from relfast.names import LOSSES, CustomLoss, Function, Loss, NamedLoss, resolve
 from relfast.ops import extension
 from relfast.ops.higher_order import differentiable_gradients
 
@@ -46,17 +46,20 @@ def _unfused(first: Tensor, second: Tensor, *, terms: Terms) -> Tensor:
     )
 
 
-def _has_kernel(loss: Loss) -> bool:
+def _has_kernel(loss: Loss) -> TypeGuard[NamedLoss]:
     return isinstance(loss, NamedLoss) and loss.family in FAMILIES and loss.form in FORMS
+
+
+def _terms(loss: NamedLoss, form: str, weights: Pair, labels: Pair | None) -> Terms:
+    if labels is None:
+        labels = (1.0, 0.0) if loss.family == "sgan" or loss == ("lsgan", "plain") else (1.0, -1.0)
+    return FAMILIES[loss.family], FORMS[form], labels[0], labels[1], weights[0], weights[1]
 
 
 def _fused(
     first: Tensor, second: Tensor, loss: NamedLoss, weights: Pair, mean: Mean, labels: Pair | None
 ) -> Tensor:
-    family = loss.family
     form: str = loss.form
-    if labels is None:
-        labels = (1.0, 0.0) if family == "sgan" or loss == ("lsgan", "plain") else (1.0, -1.0)
     if mean == "detached":
         form = "detached"
     elif mean != "overall":
@@ -65,10 +68,42 @@ def _fused(
     if first.dtype != second.dtype:
         dtype = torch.promote_types(first.dtype, second.dtype)
         first, second = first.to(dtype), second.to(dtype)
-    terms = (FAMILIES[family], FORMS[form], labels[0], labels[1], weights[0], weights[1])
+    terms = _terms(loss, form, weights, labels)
     if not extension.available(first.device.type):
         return _unfused(first, second, terms=terms)
     return _FusedLoss.apply(first.contiguous(), second.contiguous(), terms)
+
+
+# On a small batch, reading the arguments is a tenth of a call, and the commonest calls skip it.
+_USUAL: dict[object, Terms] = {
+    name: _terms(loss, loss.form, (1.0, 1.0), None) for name, loss in LOSSES.items() if _has_kernel(loss)
+}
+# Below these sizes, PyTorch's two or three operations cost less than one autograd.Function.
+_TRIVIAL_GENERATORS: dict[object, tuple[int, Function]] = {
+    "sgan": (256, lambda f: reference.softplus(-f).mean()),
+    **dict.fromkeys(["hinge", "wgan"], (65_536, lambda f: f.sum() * (-1 / f.numel()))),
+}
+
+
+def _is_usual(logits: Any, weight: Weight, mean: Mean, labels: Pair | None) -> TypeGuard[Tensor]:
+    defaults = type(weight) is float and weight == 1 and mean == "overall" and labels is None
+    return (
+        defaults
+        and type(logits) is Tensor
+        and logits.dtype is torch.float32
+        and logits.is_cpu
+        and logits.numel() > 0
+    )
+
+
+def _is_twin(logits: Any, other: Tensor) -> TypeGuard[Tensor]:
+    alike = (
+        type(logits) is Tensor
+        and logits.dtype is other.dtype
+        and logits.is_cpu
+        and logits.shape == other.shape
+    )
+    return alike and extension.available("cpu")
 
 
 def discriminator_loss(
@@ -90,10 +125,11 @@ def discriminator_loss(
             the other batch's logits, such as `relfast.mean_over_ranks`.
         labels: The real and fake labels of the sgan and lsgan families, such as (0.9, 0).
     """
+    if loss in _USUAL and _is_usual(fake, weight, mean, labels) and _is_twin(real, fake):
+        return _FusedLoss.apply(real.contiguous(), fake.contiguous(), _USUAL[loss])
     spec = resolve(loss)
     if not _has_kernel(spec):
         return reference.discriminator_loss(real, fake, loss, weight=weight, mean=mean, labels=labels)
-    assert isinstance(spec, NamedLoss)
     weights = arguments.check_options(spec, weight, mean, labels)
     pairs = arguments.scales(real, fake, spec, mean)
     return reference.average([_fused(r, f, spec, weights, mean, labels) for r, f in pairs])
@@ -113,12 +149,16 @@ def generator_loss(
 
     `real` may be None for a loss in the plain form. `saturating` gives minus the critic's loss.
     """
+    if loss in _USUAL and not saturating and _is_usual(fake, weight, mean, labels):
+        if loss in _TRIVIAL_GENERATORS and fake.numel() < _TRIVIAL_GENERATORS[loss][0]:
+            return _TRIVIAL_GENERATORS[loss][1](fake)
+        if _USUAL[loss][1] != FORMS["plain"] and _is_twin(real, fake):
+            return _FusedLoss.apply(fake.contiguous(), real.contiguous(), _USUAL[loss])
     spec = resolve(loss)
     if not _has_kernel(spec) or (real is None and (saturating or spec.form != "plain")):
         return reference.generator_loss(
             real, fake, loss, weight=weight, mean=mean, labels=labels, saturating=saturating
         )
-    assert isinstance(spec, NamedLoss)
     on_real, on_fake = arguments.check_options(spec, weight, mean, labels)
     pairs = arguments.scales(fake if real is None else real, fake, spec, mean)
     if saturating:

@@ -1,0 +1,64 @@
+"""Counts the operations that one uncompiled step dispatches. On a GPU, each is at least one kernel."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks import stock
+from benchmarks.report import markdown
+from relfast import command
+from relfast.training import plan
+from relfast.training.step import Step
+
+_NO_KERNEL = (
+    "empty",
+    "empty_like",
+    "new_empty",
+    "empty_strided",
+    "_unsafe_view",
+    "_local_scalar_dense",
+    "promote_types",
+)
+
+
+class _Count(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: Counter[str] = Counter()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = op.overloadpacket.__name__
+        if not (op.is_view or name in _NO_KERNEL or op.namespace == "profiler"):
+            self.counts[name] += 1
+        return op(*args, **(kwargs or {}))
+
+
+def operations(step: Callable[[], None]) -> Counter[str]:
+    step()  # The first step also makes the optimiser's state.
+    with _Count() as mode:
+        step()
+    return mode.counts
+
+
+def main() -> None:
+    parser = command.Parser("benchmarks.operations", __doc__)
+    parser.add_argument("--preset", default="paper-cifar10")
+    parser.add_argument("--loss", default="rasgan-gp")
+    parser.add_argument("--precision", default="bf16")
+    run, cpu = plan.make(vars(parser.parse_args()) | {"device": "cpu"}, None), torch.device("cpu")
+    counts = {
+        "relfast": operations(Step(run.config, run.images, cpu)),
+        "tuned stock": operations(stock.tuned(run.config, run.images, cpu, compiled=False)),
+    }
+    names = sorted(set().union(*counts.values()), key=lambda name: (-counts["relfast"][name], name))
+    rows = [[name, *(str(count[name]) for count in counts.values())] for name in names]
+    print(
+        markdown(["operation", *counts], [*rows, ["all", *(str(count.total()) for count in counts.values())]])
+    )
+
+
+if __name__ == "__main__":
+    command.run(main)
