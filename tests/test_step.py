@@ -54,9 +54,10 @@ class Twin:
         expected = parameters_to_vector(parameter.grad.contiguous() for parameter in theirs)
         assert expected.any()
         assert_near(parameters_to_vector(value.contiguous() for value in ours), expected, 1e-10)
-        # Where a gradient is only rounding error, as a bias's is before batch norm, Adam magnifies it.
         for value, parameter in self.pairs(self.ours.master):
-            assert_near(value, parameter.detach(), 0, floor=LR / 1000)
+            # A bias before batch norm has only rounding error for a gradient, and Adam magnifies that.
+            if parameter.grad.abs().max() > 1e-10 * expected.abs().max():
+                assert_near(value, parameter.detach(), 0, floor=LR / 10_000)
 
 
 def assert_steps_like_stock(device="cpu", steps=2, **settings):
