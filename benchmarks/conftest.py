@@ -19,7 +19,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: runs only with --full")
     # The trainer does this for itself. The baselines get it too.
-    hardware.keep_freed_memory()
+    hardware.prepare(hardware.choose_device("auto"))
 
 
 def pytest_collection_modifyitems(config, items):

@@ -55,7 +55,7 @@ def main() -> None:
     seeds, trainers = flags.pop("seeds"), flags.pop("trainers")
     run = plan.make(flags | {"preset": "paper-cifar10", "generator_width": 16, "critic_width": 16}, None)
     device, samples = torch.device(run.config.device), run.config.eval_samples
-    hardware.keep_freed_memory()
+    hardware.prepare(device)
     metric = scores.create(run.config.metric, device)
     assert metric
     metric.set_reals(scores.real_batches(run.images, samples))

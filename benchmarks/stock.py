@@ -20,7 +20,6 @@ class Stock:
 
     def __init__(self, recipe: Recipe, images: np.ndarray, device: torch.device, fused: bool = False) -> None:
         self.recipe, self.device = recipe, device
-        torch.backends.cudnn.benchmark = True
         torch.manual_seed(recipe.seed)
         self.generator = stock_models.generator(recipe).to(device)
         self.critic = stock_models.critic(recipe).to(device)

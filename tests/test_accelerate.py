@@ -72,8 +72,10 @@ def test_a_compiled_step_matches_an_eager_one(device, settings):
     settings = {"arch": "dcgan", **settings, **MOVING}
     eager, compiled = (tiny_step(device, torch.float64, **settings) for _ in range(2))
     assert accelerate.compile_step(compiled)
-    for step in (eager, compiled):
-        advance(step, range(3))
+    # From step 1, as when a run is continued. Compiling again here would count as training time.
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for step in (eager, compiled):
+            advance(step, range(1, 4))
     torch.testing.assert_close(compiled.state(), eager.state())
 
 

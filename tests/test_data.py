@@ -2,6 +2,7 @@ import hashlib
 import io
 import pickle
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -95,6 +96,13 @@ def test_a_damaged_file_is_refused_wherever_it_is_cut(name, save):
         Path(name).write_bytes(buffer.getvalue()[:length])
         with pytest.raises(UserError, match=f"cannot read {name}"):
             open_source(name)
+
+
+def test_an_archive_larger_than_memory_is_refused_unread(monkeypatch):
+    np.savez_compressed("large.npz", images=IMAGES)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=IMAGES.nbytes - 1))
+    with pytest.raises(UserError, match=r"large\.npz unpacks to more"):
+        open_source("large.npz")
 
 
 def test_a_pickle_is_never_run():

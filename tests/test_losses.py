@@ -106,6 +106,19 @@ def test_fifty_million_logits_keep_float32_accuracy(device):
     )
 
 
+def test_autocast_changes_nothing(device):
+    real, fake = torch.randn(2, 9, 2, device=device).bfloat16()
+
+    def total(r, f):
+        return (
+            relfast.discriminator_loss(r, f) + relfast.generator_loss(r, f) + relfast.gradient_norm_penalty(f)
+        )
+
+    with torch.autocast(device.type, torch.bfloat16):
+        inside = value_and_gradients(total, real, fake)
+    torch.testing.assert_close(inside, value_and_gradients(total, real, fake), rtol=0, atol=0)
+
+
 def test_mixed_dtypes_are_promoted(device):
     real, fake = torch.randn(2, 9, device=device)
     expected = reference.discriminator_loss(real.bfloat16().double(), fake.double())

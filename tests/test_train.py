@@ -211,6 +211,7 @@ def test_only_a_long_run_is_compiled(capsys, limit, choice):
         ("--device tpu", "--device must be"),
         ("--metric fd:", "unknown metric"),
         ("--metric fd:nothing", "unknown timm model"),
+        ("--eval-samples 50000", "at most 16384"),
         ("--metric none --target-score 3", "needs a score"),
         ("--size 1024 --batch-size 60000", "lower --batch-size"),
         ("--stpes 3", "unrecognized"),

@@ -9,6 +9,7 @@ from relfast.models.architecture import Architecture
 from relfast.settings import setting
 
 CUSTOM = "custom"  # The name of a loss that is given as functions.
+_MOST_SWD_SAMPLES = 16_384  # As many as Karras et al. use. All their projections are held at once.
 
 
 def normal_loss(name: str) -> str:
@@ -44,6 +45,8 @@ class Recipe(Architecture):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.metric == "swd" and self.eval_samples > _MOST_SWD_SAMPLES:
+            raise UserError(f"--eval-samples must be at most {_MOST_SWD_SAMPLES} with --metric swd")
         if normal_loss(self.loss) != self.loss:
             raise UserError(f"--loss {self.loss} must be spelled {normal_loss(self.loss)}")
 

@@ -19,7 +19,7 @@ class Feed:
         self._start = self._expected = 0
 
     def seek(self, step: int) -> None:
-        """Call this before each step, outside any graph. It rarely has to touch the device."""
+        """Call this before each `next`, outside any graph. It rarely has to touch the device."""
         if step != self._expected or step == self._start + _AHEAD:
             self._table.copy_(torch.from_numpy(self._rows(step, _AHEAD)))
             self._cursor.zero_()

@@ -49,12 +49,13 @@ def describe(device: torch.device) -> str:
     return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
 
 
-def keep_freed_memory() -> None:
-    """Let each CPU step reuse the last one's memory. This holds for the rest of the process.
-
-    By default glibc gives large blocks back to the system, and the next step faults every page in again.
-    """
-    if platform.libc_ver()[0] == "glibc":
+def prepare(device: torch.device) -> None:
+    """Set the process up for training on this device."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+    elif platform.libc_ver()[0] == "glibc":
+        # By default glibc gives large blocks back to the system, and every step faults them in again.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -6,6 +6,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from relfast.errors import UserError
 
@@ -21,6 +22,9 @@ def _load(path: Path) -> np.ndarray:
         if isinstance(stored, np.ndarray):
             return stored
         with stored:
+            unpacked = sum(member.file_size for member in stored.zip.infolist())
+            if unpacked > psutil.virtual_memory().total:
+                raise MemoryError
             names = ["images"] if "images" in stored else stored.files
             arrays = [np.asarray(stored[name]) for name in names] if len(names) == 1 else []
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError) as error:
@@ -28,6 +32,10 @@ def _load(path: Path) -> np.ndarray:
         pickled = "pickle" in str(error) or "objects" in str(error)
         cause = "it is not an array of numbers" if pickled else f"it is damaged or cut short ({error})"
         raise UserError(f"cannot read {path}: {cause}") from None
+    except MemoryError:
+        raise UserError(
+            f"{path} unpacks to more than this machine's memory. Save it as a .npy file"
+        ) from None
     if not arrays:
         raise UserError(f"{path} has no array named 'images'. It has: {', '.join(names) or 'nothing'}")
     return arrays[0]

@@ -45,7 +45,8 @@ def save_curves(path: Path, lines: list[Line], title: str) -> None:
                 )
         panel.set(xlabel="step", title=name)
         if panel.lines:
-            panel.legend(loc="upper right")
+            panel.legend(loc="best")
+    panels[-1].set_ylim(0, 1)  # A bound below 0 says nothing.
     for panel in figure.axes:
         panel.grid(alpha=0.3)
     with replacing(path) as file:

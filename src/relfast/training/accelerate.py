@@ -31,11 +31,18 @@ def compile_step(step: Step) -> bool:
     from torch._dynamo.exc import BackendCompilerFailed
     from torch._inductor.exc import TritonMissing
 
-    step.seek(0)
-    images, noise, mix = step.draw()
+    # Drawing real examples would move the step's place in its data.
+    r, count = step.recipe, step.recipe.batch_size * step.recipe.pack
+    images = torch.zeros(
+        count, r.size.height, r.size.width, r.channels, dtype=torch.uint8, device=step.device
+    )
+    noise, mix = (
+        torch.zeros(count, r.noise, device=step.device),
+        torch.zeros(r.batch_size, device=step.device),
+    )
     try:
-        critic = _compiled(step.critic_gradients, images[0], noise[0], mix[0])
-        generator = _compiled(step.generator_gradients, images[0], noise[0])
+        critic = _compiled(step.critic_gradients, images.permute(0, 3, 1, 2), noise, mix)
+        generator = _compiled(step.generator_gradients, images.permute(0, 3, 1, 2), noise)
     except (BackendCompilerFailed, TritonMissing) as error:
         cause = str(getattr(error, "inner_exception", error)).strip().splitlines()[0]
         logging.getLogger("relfast").warning(
@@ -64,9 +71,6 @@ def _captured(step: Step) -> Callable[[], None]:
 
 def runner(step: Step) -> Callable[[int], None]:
     """A function that takes the step with a given number: on a GPU, as one graph."""
-    if step.device.type == "cuda":
-        torch.cuda.set_device(step.device)
-        torch.backends.cudnn.benchmark = True
     launch = _captured(step) if step.device.type == "cuda" else step
 
     def run(number: int) -> None:

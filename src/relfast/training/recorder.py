@@ -36,8 +36,8 @@ class Recorder:
         self._grid = min(64, _GRID_PIXELS // (config.size.width * config.size.height))
         self._curves_drawn = time.monotonic()
         save_grid(folder.reals, torch.cat([*scores.real_batches(images, min(self._grid, len(images)))]))
-        if metric:
-            metric.set_reals(scores.real_batches(images, config.eval_samples))
+        # The reals wait for the first score, so that they do not delay the first step.
+        self._unread_reals: np.ndarray | None = images
 
     def sampler(self, done: int) -> Sampler:
         if done != self._sampler_step:
@@ -50,6 +50,9 @@ class Recorder:
         if not self._metric:
             return {}
         config, sampler = self._config, self.sampler(done)
+        if self._unread_reals is not None:
+            self._metric.set_reals(scores.real_batches(self._unread_reals, config.eval_samples))
+            self._unread_reals = None
         score = self._metric.score(sampler.batches(config.eval_samples, _SCORE_SEED))
         result = {"metric": config.metric, "score": score, "score_samples": config.eval_samples}
         if score < self._best:
@@ -75,7 +78,9 @@ class Recorder:
         if final or time.monotonic() - self._curves_drawn > _SECONDS_BETWEEN_CURVES:
             from relfast.runs.curves import save_curves  # matplotlib would delay the first step.
 
-            save_curves(self._folder.curves, self.log.lines, f"{self._folder.path.name}: {self._config.loss}")
+            save_curves(
+                self._folder.curves, self.log.lines, f"{self._config.loss}, preset {self._config.preset}"
+            )
             self._curves_drawn = time.monotonic()
 
     def save(self, progress: Progress, final: bool = False) -> None:

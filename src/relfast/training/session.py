@@ -34,8 +34,7 @@ def train(
     custom_loss: CustomLoss | None,
 ) -> Outcome:
     config, device = plan.config, torch.device(plan.config.device)
-    if device.type == "cpu":
-        hardware.keep_freed_memory()
+    hardware.prepare(device)
     step = Step(config, plan.images, device, custom_loss=custom_loss)
     with folder.locked():
         if folder.read() != plan.continues:
