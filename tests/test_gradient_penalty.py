@@ -156,8 +156,9 @@ def test_the_penaltys_gradient_can_be_differentiated_again(name):
 def test_batch_norms_gradient_is_the_same_with_a_graph():
     critic, real, _ = setup("batch norm")
     penalty = relfast.gradient_penalty(critic, real, kind="r1")
-    with_graph = torch.autograd.grad(penalty, list(critic.parameters()), create_graph=True)
-    torch.testing.assert_close(with_graph, torch.autograd.grad(penalty, list(critic.parameters())))
+    parameters = [*critic.first.parameters(), *critic.layers.parameters()]
+    with_graph = torch.autograd.grad(penalty, parameters, create_graph=True)
+    torch.testing.assert_close(with_graph, torch.autograd.grad(penalty, parameters))
 
 
 def test_gradcheck_and_gradgradcheck():

@@ -44,8 +44,8 @@ class Twin:
                 value = value.unflatten(0, (self.base[0] * self.base[1], -1)).transpose(0, 1)
             yield value.reshape(parameter.shape), parameter
 
-    def power_iteration(self):
-        for layer in self.spectral:
+    def power_iterations(self, count):
+        for layer in self.spectral * count:
             (hook,) = layer._forward_pre_hooks.values()
             hook.compute_weight(layer, do_power_iteration=True)
 
@@ -71,10 +71,10 @@ def assert_steps_like_stock(device="cpu", steps=2, **settings):
         reals = [*(images.double() / 127.5 - 1), *[None] * r.generator_updates]
         for i in range(r.critic_updates):
             stock.update_critic(reals[i], noise[i].double(), mix[i].double())
-            critic.power_iteration()
+            critic.power_iterations(r.power_iterations)
         for i in range(r.critic_updates, len(noise)):
             stock.update_generator(reals[i], noise[i].double())
-            generator.power_iteration()
+            generator.power_iterations(r.power_iterations)
         for group in (*stock.critic_adam.param_groups, *stock.generator_adam.param_groups):
             group["lr"] *= 1 - r.lr_decay
         advance(step, [number])
@@ -84,7 +84,7 @@ def assert_steps_like_stock(device="cpu", steps=2, **settings):
 
 @pytest.mark.parametrize("loss", PAPER_LOSSES)
 def test_each_of_the_papers_losses_steps_like_stock(device, loss):
-    assert_steps_like_stock(device, loss=loss, loss_weight=0.5)
+    assert_steps_like_stock(device, loss=loss, loss_weight=0.5, power_iterations=1)
 
 
 @pytest.mark.parametrize(

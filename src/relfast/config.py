@@ -37,6 +37,7 @@ class Recipe(Architecture):
     weight_decay: float = setting(0.0, "Adam's L2 penalty", 0)
     critic_updates: int = setting(1, "critic updates in a step", 1, 100)
     generator_updates: int = setting(1, "generator updates in a step", 1, 100)
+    power_iterations: int = setting(5, "spectral norm's, after each update", 1, 100)
     average: float = setting(0.0, "half-life of the generator's average, as a share of the run so far", 0, 1)
     seed: int = setting(1, "decides the first weights, the noise and the order of the data", 0, 2**32 - 1)
     precision: Literal["auto", "fp32", "bf16"] = setting("auto", "auto is bf16 where the hardware has it")

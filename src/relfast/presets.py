@@ -47,6 +47,7 @@ def fast(situation: Situation) -> Values:
         "biases": "on",
         # Something has to keep the critic smooth, and a penalty is enough.
         "critic_norm": "none" if situation.loss[1] else "spectral",
+        "power_iterations": 1,
         "penalty_weight": 1.0,
         "lr_critic": 2e-3,
         "lr_generator": 1e-3,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from relfast.models.layers import last
 
-_FIRST_ITERATIONS = 15  # From a random vector, one iteration would underestimate σ.
+_FIRST_ROUNDS = 15  # From a random vector, one round would underestimate σ.
 
 
 def _matrix(weight: Tensor, transposed: bool) -> Tensor:
@@ -24,8 +24,13 @@ class SpectralNorm:
     """
 
     def __init__(
-        self, transposed: Mapping[str, bool], weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor]
+        self,
+        transposed: Mapping[str, bool],
+        weights: Mapping[str, Tensor],
+        gradients: Mapping[str, Tensor],
+        iterations: int,
     ) -> None:
+        self._iterations = iterations
         self.names = list(transposed)
         self._weights = [weights[name] for name in self.names]
         self._gradients = [gradients[name] for name in self.names]
@@ -43,10 +48,15 @@ class SpectralNorm:
         stream = torch.Generator().manual_seed(0)
         for u in self._us:
             u.copy_(torch.randn(len(u), generator=stream))
-        for _ in range(_FIRST_ITERATIONS):
+        for _ in range(_FIRST_ROUNDS):
             self.iterate()
 
     def iterate(self) -> None:
+        """One round of power iterations."""
+        for _ in range(self._iterations):
+            self._power_iteration()
+
+    def _power_iteration(self) -> None:
         for matrix, u, v in zip(self._matrices, self._us, self._vs, strict=True):
             torch.mv(matrix.T, u, out=v)
         F.normalize(self.v, out=self.v)

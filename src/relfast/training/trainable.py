@@ -44,7 +44,11 @@ class Trainable:
         self.working = {name: parameter.detach() for name, parameter in network.named_parameters()}
 
         normalised = models.spectral_weights(network, recipe.arch) if spectral else {}
-        self.spectral = SpectralNorm(normalised, self._masters, self._gradients) if normalised else None
+        self.spectral = (
+            SpectralNorm(normalised, self._masters, self._gradients, recipe.power_iterations)
+            if normalised
+            else None
+        )
         plain = [name for name in self.working if name not in normalised]
         # A list of one dtype is copied by one kernel.
         groups = ([name for name in plain if (name in kept_wide) == side] for side in (False, True))
