@@ -22,7 +22,8 @@ _TRAINING_PER_SCORING = 8
 
 # docs/speed.md has the measurements behind the CPU's figures. The GPU's are estimates.
 _FLOPS_PER_SECOND = {"cpu": 3e11, "cuda": 3e13}
-_SECONDS_TO_REPAY_COMPILING = {"cpu": 900, "cuda": 180}
+_COMPILE_SECONDS = {"cpu": 25, "cuda": 60}
+_COMPILE_GAINS = {"cpu": (0.02, 0.1), "cuda": (0.3, 0.3)}  # For other steps, and for closed-form ones.
 
 
 class Cost(NamedTuple):
@@ -81,7 +82,9 @@ def eval_interval(config: Config) -> int:
 def is_worth_compiling(config: Config) -> bool:
     device = torch.device(config.device).type
     seconds = config.steps * step_flops(config) / _FLOPS_PER_SECOND[device] if config.steps else math.inf
-    return min(seconds, config.max_seconds or math.inf) > _SECONDS_TO_REPAY_COMPILING[device]
+    closed_form = config.penalty is not None and config.critic_norm != "batch" and config.activation == "relu"
+    gain = _COMPILE_GAINS[device][closed_form]
+    return gain * min(seconds, config.max_seconds or math.inf) > _COMPILE_SECONDS[device]
 
 
 def check_memory(config: Config, images: int) -> None:
