@@ -35,7 +35,8 @@ def _conclude(config: Config, folder: RunFolder, outcome: session.Outcome) -> No
     print(f"{state} at step {progress.step:,}: {times}.")
     if outcome.scored:
         first, last = outcome.scored[0], outcome.scored[-1]
-        print(f"Score:    {config.metric} {first['score']:.1f} -> {last['score']:.1f}")
+        when = "" if last["step"] == progress.step else f", as of step {last['step']:,}"
+        print(f"Score:    {config.metric} {first['score']:.1f} -> {last['score']:.1f}{when}")
     if config.data == "demo" and config.channels == 3 and max(config.size) <= 64:
         covered = demo.covered_modes(outcome.sampler.sample(1024).permute(0, 2, 3, 1).cpu().numpy())
         print(f"Modes:    {covered} of the demo set's {len(demo.MODES)}")
