@@ -2,22 +2,21 @@
 
 import dataclasses
 import statistics
-from collections.abc import Mapping
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from benchmarks.report import markdown
 from benchmarks.stock import Stock
-from relfast import command, hardware, scores
+from relfast import command, hardware
 from relfast.config import Config
+from relfast.data.images import Images
 from relfast.models.sampler import Sampler
+from relfast.scores.metric import Generated
 from relfast.training import accelerate, plan
 from relfast.training.step import Step
 
 
-def _relfast(config: Config, images: np.ndarray, device: torch.device, steps: int) -> Sampler:
+def _relfast(config: Config, images: Images, device: torch.device, steps: int) -> Sampler:
     step, sampler = Step(config, images, device), Sampler(config).to(device)
     run = accelerate.runner(step)
     for number in range(steps):
@@ -26,17 +25,11 @@ def _relfast(config: Config, images: np.ndarray, device: torch.device, steps: in
     return sampler
 
 
-def _stock(config: Config, images: np.ndarray, device: torch.device, steps: int) -> Sampler:
-    stock, sampler = Stock(config, images, device), Sampler(config).to(device)
+def _stock(config: Config, images: Images, device: torch.device, steps: int) -> Sampler:
+    stock = Stock(config, images.all(), device)
     for _ in range(steps):
         stock()
-    # Both are scored through the same sampler, whose first layer makes its map channels-last.
-    weights: Mapping[str, Tensor] = {
-        name: value.unflatten(0, (-1, *config.base)).movedim(0, 2).flatten(0, 2) if name[0] == "0" else value
-        for name, value in stock.generator.state_dict().items()
-    }
-    sampler.adopt(weights)
-    return sampler
+    return stock.sampler()
 
 
 TRAINERS = {"relfast": _relfast, "stock": _stock}
@@ -57,9 +50,9 @@ def main() -> None:
     run = plan.make(flags | {"preset": "paper-cifar10", "generator_width": 16, "critic_width": 16}, None)
     device, samples = torch.device(run.config.device), run.config.eval_samples
     hardware.prepare(device)
-    metric = scores.create(run.config.metric, device)
+    metric = run.metric
     assert metric
-    metric.set_reals(scores.real_batches(run.images, samples))
+    reals = metric.reference(run.images, metric.reals_for(samples, run.images.count))
 
     rows = []
     for name in trainers:
@@ -68,7 +61,7 @@ def main() -> None:
             sampler = TRAINERS[name](
                 dataclasses.replace(run.config, seed=seed), run.images, device, flags["steps"]
             )
-            found.append(metric.score(sampler.batches(samples, seed=1)))
+            found.append(metric.score(reals, Generated(sampler), samples))
             print(f"{name}, seed {seed}: {found[-1]:.1f}", flush=True)
         rows.append([name, *(f"{score:.1f}" for score in [*found, statistics.median(found)])])
     print(markdown([run.config.metric, *(f"seed {seed}" for seed in seeds), "median"], rows))

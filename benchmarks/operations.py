@@ -51,7 +51,7 @@ def main() -> None:
     run, cpu = plan.make(vars(parser.parse_args()) | {"device": "cpu"}, None), torch.device("cpu")
     counts = {
         "relfast": operations(Step(run.config, run.images, cpu)),
-        "tuned stock": operations(stock.tuned(run.config, run.images, cpu, compiled=False)),
+        "tuned stock": operations(stock.tuned(run.config, run.images.all(), cpu, compiled=False)),
     }
     names = sorted(set().union(*counts.values()), key=lambda name: (-counts["relfast"][name], name))
     rows = [[name, *(str(count[name]) for count in counts.values())] for name in names]

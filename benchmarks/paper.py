@@ -26,12 +26,13 @@ def _arguments(cell: Cell, args: argparse.Namespace, table_4: bool) -> list[str]
         f"--steps={args.steps}",
         f"--metric={args.metric}",
         f"--eval-samples={cell.samples}",
+        "--full-score=off",
         f"--eval-every={args.steps // _SCORES_A_RUN if table_4 else args.steps}",
     ]
 
 
 def _ours(folder: RunFolder, steps: int, table_4: bool) -> str:
-    lines = log.read(folder.metrics) if folder.metrics.exists() else []
+    lines = list(log.read(folder.metrics)) if folder.metrics.exists() else []
     scores = {line["step"]: line["score"] for line in lines if "score" in line}
     wanted = range(2 * steps // _SCORES_A_RUN, steps + 1, steps // _SCORES_A_RUN) if table_4 else [steps]
     if any(step not in scores for step in wanted):
@@ -48,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--cells", nargs="+", default=["*"], help="patterns, such as 'cat64/*' or '*/rasgan'")
     parser.add_argument("--out", type=Path, default=Path("runs/paper"))
     parser.add_argument("--steps", type=int, default=100_000)
-    parser.add_argument("--metric", default="fd:inception_v3.tv_in1k")
+    parser.add_argument("--metric", default="fid")
     parser.add_argument("--report", action="store_true", help="print what there is, and train nothing")
     args, extra = parser.parse_known_args(argv)
     table_4 = args.table == 4
@@ -83,7 +84,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(
         markdown(["cell", f"{args.metric}, {args.steps:,} steps{columns}", f"the paper's FID{columns}"], rows)
     )
-    print(f"{args.metric} is not FID: compare the order of the cells, not the two columns' values.")
+    if args.metric != "fid":
+        print(f"{args.metric} is not FID: compare the order of the cells, not the two columns' values.")
     return status
 
 

@@ -12,7 +12,9 @@ from torch import Tensor
 from benchmarks import stock_models
 from relfast import reference
 from relfast.config import Recipe
+from relfast.models.sampler import Sampler
 from relfast.names import LOSSES
+from relfast.training.accelerate import capture
 
 
 class Stock:
@@ -40,7 +42,7 @@ class Stock:
         self.judge_twice: Callable[[Tensor], Tensor] = self.critic  # Its backward pass is differentiated.
 
     def pack(self, images: Tensor) -> Tensor:
-        return torch.cat(images.chunk(self.recipe.pack), 1) if self.recipe.pack > 1 else images
+        return images.unflatten(0, (-1, self.recipe.pack)).flatten(1, 2) if self.recipe.pack > 1 else images
 
     def reals(self) -> Tensor:
         indices = torch.randint(
@@ -91,6 +93,15 @@ class Stock:
         for _ in range(r.generator_updates):
             self.update_generator(None if LOSSES[r.base_loss].form == "plain" else self.reals(), self.noise())
 
+    def sampler(self) -> Sampler:
+        """The standard CNN's generator in relfast's sampler, whose first map is channels-last."""
+        weights = self.generator.state_dict()
+        for name in ("0.weight", "0.bias"):
+            weights[name] = weights[name].unflatten(0, (-1, *self.recipe.base)).movedim(0, 2).flatten(0, 2)
+        sampler = Sampler(self.recipe).to(self.device)
+        sampler.adopt(weights)
+        return sampler
+
 
 def tuned(recipe: Recipe, images: np.ndarray, device: torch.device, compiled: bool) -> Callable[[], None]:
     """`Stock` with channels-last, fused Adam, autocast, torch.compile where it can be, and a CUDA graph."""
@@ -117,14 +128,8 @@ def tuned(recipe: Recipe, images: np.ndarray, device: torch.device, compiled: bo
 
 
 def graphed(function: Callable[[], object]) -> Callable[[], None]:
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(3):
-            function()
-    torch.cuda.current_stream().wait_stream(stream)
-    with torch.cuda.graph(graph, stream=stream):
-        function()
+    graph = torch.cuda.CUDAGraph()
+    capture(graph, function, lambda _: None)
 
     def replay(owner: object = function) -> None:  # The default keeps the graph's tensors alive.
         graph.replay()

@@ -11,12 +11,14 @@ from benchmarks import stock
 from benchmarks.memory import peak_bytes
 from relfast import hardware, presets
 from relfast.config import Config
+from relfast.data.images import Images
 from relfast.settings import Size
 from relfast.training import accelerate, costs
 from relfast.training.step import Step
 
 NETWORKS = {
     "cifar10": ("paper-cifar10", {}),
+    "cifar10-one-pass": ("paper-cifar10", {"updates": "one-pass"}),  # Stock's step still alternates.
     "cifar10-batchnorm": ("paper-cifar10-lr", {}),
     "cifar10-tanh": ("paper-cifar10-tanh", {}),
     "cifar10-nonorm": ("paper-cifar10-nonorm", {}),
@@ -42,6 +44,7 @@ QUICK = [
         for network in ("cifar10-batchnorm", "cat64", "cat128", "cat256", "fast")
     ),
     ("cat64", "rasgan", 32, "fp32"),
+    ("cifar10-one-pass", "rasgan-r1r2", 32, "fp32"),
 ]
 CASES = [
     pytest.param(*case, marks=[] if case in QUICK else [pytest.mark.full])
@@ -50,7 +53,7 @@ CASES = [
 
 
 def ours(config, images, device, compiled):
-    step = Step(config, images, device)
+    step = Step(config, Images.of(images), device)
     if compiled:
         assert accelerate.compile_step(step)
     run, numbers = accelerate.runner(step), itertools.count()
@@ -62,7 +65,7 @@ def prepared(network, loss, batch, precision, device):
         pytest.skip("this device has no bfloat16")
     preset, flags = NETWORKS[network]
     flags = flags | {"loss": loss, "batch_size": batch, "precision": precision}
-    config = Config(**presets.PRESETS[preset](presets.Situation(flags, device, Size(32, 32), False)) | flags)
+    config = Config(**presets.PRESETS[preset](presets.Situation(flags, device, Size(32, 32), 50_000)) | flags)
     # A step that learns nothing costs the same, and cannot diverge on random pixels.
     config = dataclasses.replace(config, lr_critic=1e-8, lr_generator=1e-8)
     shape = (64, config.size.height, config.size.width, config.channels)

@@ -1,9 +1,17 @@
+import dataclasses
+from pathlib import Path
+
 import numpy as np
+import pytest
 import torch
 
-from relfast import train
+from relfast import command, train
 from relfast.config import Recipe
+from relfast.data.images import Images
+from relfast.runs import files, log
+from relfast.runs.folder import RunFolder
 from relfast.training.step import Step
+from relfast.world import ALONE
 
 PAPER_LOSSES = [
     "sgan",
@@ -24,7 +32,8 @@ TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 2**-7, 
 
 TINY = {"generator_width": 4, "critic_width": 4, "batch_size": 4, "precision": "fp32"}
 TINY_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in TINY.items()]
-TINY_FLAGS += ["--device=cpu", "--eval-samples=16", "--size=16"]
+TINY_FLAGS += ["--device=cpu", "--eval-samples=16", "--size=16", "--metric=swd"]
+RUN = Path("run")
 
 
 def assert_near(actual, expected, tolerance, floor=0.0):
@@ -38,9 +47,12 @@ def random_images(recipe, count=40):
     return np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8)
 
 
-def tiny_step(device="cpu", dtype=None, custom_loss=None, **settings):
+def tiny_step(device="cpu", dtype=None, custom_loss=None, micro_batch=None, world=ALONE, **settings):
     recipe = Recipe(**TINY | settings)
-    return Step(recipe, random_images(recipe), torch.device(device), dtype=dtype, custom_loss=custom_loss)
+    images = Images.of(random_images(recipe))
+    images = dataclasses.replace(images, labels=np.arange(images.count) % max(1, recipe.classes))
+    options = {"dtype": dtype, "custom_loss": custom_loss, "micro_batch": micro_batch, "world": world}
+    return Step(recipe, images, torch.device(device), **options)
 
 
 def advance(step, numbers):
@@ -59,3 +71,36 @@ def train_tiny(*flags, **options):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def start(*flags, out=RUN, **options):
+    """Trains on the `data` fixture."""
+    return train_tiny("--data=data.npz", "--out", out, *flags, **options)
+
+
+def weights(folder):
+    return [
+        RunFolder(folder).checkpoints.load().state,
+        files.load_tensors(folder / "generator.safetensors")[0],
+    ]
+
+
+def losses(folder):
+    return [
+        {k: v for k, v in line.items() if "seconds" not in k} for line in log.read(folder / "metrics.jsonl")
+    ]
+
+
+def assert_same_run(folder, other):
+    torch.testing.assert_close(weights(Path(folder)), weights(Path(other)), rtol=0, atol=0)
+    assert losses(Path(folder)) == losses(Path(other))
+
+
+def error_of(main, flags, capsys):
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as exit:
+        command.run(lambda: main(list(map(str, flags))))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert exit.value.code == 2
+    assert line.startswith("error: ")
+    return line

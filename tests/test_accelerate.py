@@ -5,6 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
+from relfast.settings import Size
 from relfast.training import accelerate
 from tests.helpers import advance, assert_near, snapshot, tiny_step
 
@@ -13,8 +14,17 @@ CRITICS = [
     {"loss": "rsgan-r1r2"},
     {"loss": "hinge"},
     {"arch": "dcgan", "critic_norm": "batch", "pack": 2},
+    {
+        "arch": "resnet",
+        "critic_norm": "none",
+        "updates": "one-pass",
+        "classes": 3,
+        "augment": "all",
+        "flip": "on",
+    },
+    {"updates": "one-pass", "micro_batch": 2},
 ]
-MOVING = {"average": 0.05, "lr_decay": 0.001}
+MOVING = {"average": 0.05, "lr_decay": 0.001, "warm_up": 5, "anneal": 900, "penalty_final": 0.1}
 
 
 class Trace(TorchDispatchMode):
@@ -50,8 +60,9 @@ def traced(step, number):
 
 
 @pytest.mark.parametrize("settings", CRITICS, ids=str)
-def test_the_step_can_be_captured(settings):
-    step = tiny_step(**settings, **MOVING, precision="bf16")
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_the_step_can_be_captured(settings, precision):
+    step = tiny_step(**settings, **MOVING, precision=precision)
     addresses = [tensor.data_ptr() for tensor in step.state().values()]
     first, second, later = (traced(step, number) for number in (0, 1, 1000))
     assert first.host_reads == []
@@ -67,7 +78,7 @@ def test_the_trace_notices_a_host_read_and_a_frozen_scalar():
     assert trace.calls[:3] != trace.calls[3:]
 
 
-@pytest.mark.parametrize("settings", [CRITICS[0], CRITICS[1], CRITICS[3]], ids=str)
+@pytest.mark.parametrize("settings", [CRITICS[0], CRITICS[3], CRITICS[4] | {"size": Size(16, 16)}], ids=str)
 def test_a_compiled_step_matches_an_eager_one(device, settings):
     settings = {"arch": "dcgan", **settings, **MOVING}
     eager, compiled = (tiny_step(device, torch.float64, **settings) for _ in range(2))
@@ -76,7 +87,8 @@ def test_a_compiled_step_matches_an_eager_one(device, settings):
     with torch.compiler.set_stance("fail_on_recompile"):
         for step in (eager, compiled):
             advance(step, range(1, 4))
-    torch.testing.assert_close(compiled.state(), eager.state())
+    # Adam magnifies the rounding in gradients that are nearly zero. This is 1 % of one of its steps.
+    torch.testing.assert_close(compiled.state(), eager.state(), rtol=1e-6, atol=2e-6)
 
 
 def test_a_missing_compiler_costs_speed_and_not_the_run(caplog):

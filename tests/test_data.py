@@ -1,3 +1,4 @@
+import gzip
 import hashlib
 import io
 import pickle
@@ -6,11 +7,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 from torchvision.datasets import CIFAR10
 
 from relfast.data import demo
-from relfast.data.resident import Resident
+from relfast.data.prepare import prepare
 from relfast.data.sources import open_source
 from relfast.errors import UserError
 from relfast.settings import Size
@@ -18,10 +18,15 @@ from relfast.settings import Size
 IMAGES = np.random.default_rng(0).integers(0, 256, (6, 16, 24, 3), dtype=np.uint8)
 
 
+def pixels(name, labelled=False):
+    source = open_source(name)
+    return prepare(source, source.size, source.channels, labelled)[0]
+
+
 def loaded(array, size=None, channels=None):
     np.save("images.npy", array)
     source = open_source("images.npy")
-    return source.images(size or source.size, channels or source.channels)
+    return prepare(source, size or source.size, channels or source.channels)[0].all()
 
 
 @pytest.mark.parametrize(
@@ -41,10 +46,8 @@ def loaded(array, size=None, channels=None):
     ids=lambda array: f"{array.dtype}{array.shape}",
 )
 def test_arrays_as_people_save_them_give_the_same_images(array):
-    images = loaded(array)
-    assert np.array_equal(images, IMAGES)
-    assert images.flags.c_contiguous
-    assert images.flags.writeable
+    assert np.array_equal(loaded(array), IMAGES)
+    assert np.array_equal(loaded(array, Size(16, 16)), IMAGES[:, :, 4:20])
 
 
 def test_grey_binary_and_transparent_images():
@@ -84,7 +87,7 @@ def test_an_npz_gives_its_images_or_lists_what_it_has():
     np.savez_compressed("only.npz", IMAGES)
     np.savez("two.npz", x_train=IMAGES, x_test=IMAGES)
     for name in ("named.npz", "only.npz"):
-        assert np.array_equal(open_source(name).images(Size(24, 16), 3), IMAGES)
+        assert np.array_equal(pixels(name).all(), IMAGES)
     with pytest.raises(UserError, match="x_train, x_test"):
         open_source("two.npz")
 
@@ -94,7 +97,7 @@ def test_a_damaged_file_is_refused_wherever_it_is_cut(name, save):
     save(buffer := io.BytesIO(), IMAGES)
     for length in (0, 3, 9, 60, 200, len(buffer.getvalue()) - 30):
         Path(name).write_bytes(buffer.getvalue()[:length])
-        with pytest.raises(UserError, match=f"cannot read {name}"):
+        with pytest.raises(UserError, match=f"cannot read .*{name}"):
             open_source(name)
 
 
@@ -130,21 +133,54 @@ def test_cifar10_comes_through_torchvision_and_is_not_fetched_offline(tmp_path, 
     monkeypatch.setattr(CIFAR10, "train_list", [["batch", md5]])
     monkeypatch.setattr(CIFAR10, "test_list", [])
     monkeypatch.setattr(CIFAR10, "meta", {"filename": "batch", "key": "label_names", "md5": md5})
-    assert np.array_equal(open_source("cifar10").images(Size(32, 32), 3), planes.transpose(0, 2, 3, 1))
+    for name in ("cifar10", str(folder), str(folder.parent)):
+        assert np.array_equal(pixels(name).all(), planes.transpose(0, 2, 3, 1))
+    (folder / "batch").write_bytes(batch + b" ")
+    with pytest.raises(UserError, match="not the published ones"):
+        open_source(str(folder))
 
 
-@pytest.mark.parametrize(("count", "per_step"), [(50, 8), (3, 8), (1, 4)])
-def test_each_epoch_shows_every_image_once_and_a_restart_keeps_the_order(device, count, per_step):
-    images = np.arange(count, dtype=np.uint8).reshape(-1, 1, 1, 1)
+@pytest.mark.parametrize(("name", "inner"), [("mnist", "MNIST"), ("fashion-mnist", "FashionMNIST")])
+def test_the_mnist_sets_are_read_from_the_cache_or_from_a_folder(tmp_path, name, inner):
+    raw, grey, labels = (
+        tmp_path / "cache/relfast/datasets" / inner / "raw",
+        IMAGES[..., 0],
+        np.uint8([3, 1] * 3),
+    )
+    raw.mkdir(parents=True)
+    Path("packed").mkdir()
+    for kind, array in (("images-idx3", grey), ("labels-idx1", labels)):
+        data = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.tobytes()
+        Path(f"packed/train-{kind}-ubyte.gz").write_bytes(gzip.compress(data))
+        for part in ("train", "t10k"):
+            (raw / f"{part}-{kind}-ubyte").write_bytes(data)
+    for place in (name, "packed", str(raw.parent)):
+        images = pixels(place, labelled=True)
+        assert np.array_equal(images.all(), grey[..., None])
+        assert (images.classes, images.labels.tolist()) == ({"1": 3, "3": 3}, [1, 0] * 3)
 
-    def shown(steps):
-        loader = Resident(images, per_step, seed=3, device=device)
-        return torch.cat([loader.seek(step) or loader.next().flatten() for step in steps]).cpu()
 
-    epochs = shown(range(300)).view(-1, count)
-    assert (epochs.sort().values == torch.arange(count)).all()
-    assert len(epochs.unique(dim=0)) >= min(count, len(epochs))
-    assert torch.equal(shown(range(7, 300)), epochs.flatten()[7 * per_step :])
+@pytest.mark.parametrize(
+    "labels", [[5, 7] * 3, [[5], [7]] * 3, [5.0, 7.0] * 3, [[1, 0], [0, 1]] * 3, ["a", "b"] * 3], ids=str
+)
+def test_labels_as_people_save_them_give_the_same_classes(labels):
+    np.savez("set.npz", images=IMAGES, labels=labels)
+    assert pixels("set.npz", labelled=True).labels.tolist() == [0, 1] * 3
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"),
+    [
+        ({}, "no array named 'labels'"),
+        ({"labels": [0, 1]}, "Each image needs one"),
+        ({"labels": [4] * 6}, "2 to"),
+    ],
+)
+def test_labels_that_do_not_fit_matter_only_to_a_conditional_run(extra, cause):
+    np.savez("set.npz", images=IMAGES, **extra)
+    assert pixels("set.npz").count == 6
+    with pytest.raises(UserError, match=cause):
+        pixels("set.npz", labelled=True)
 
 
 @pytest.mark.parametrize("size", [Size(32, 32), Size(64, 48)])

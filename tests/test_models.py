@@ -16,7 +16,7 @@ from tests.helpers import advance, tiny_step
 
 
 def preset(name, **flags):
-    situation = presets.Situation(flags, torch.device("cpu"), Size(32, 32), is_demo=False)
+    situation = presets.Situation(flags, torch.device("cpu"), Size(32, 32), 50_000)
     return Config(**presets.PRESETS[name](situation) | flags)
 
 
@@ -139,3 +139,27 @@ def test_a_saved_generator_draws_the_same_images(tmp_path):
     random_state = torch.get_rng_state()
     assert torch.equal(relfast.load_generator(tmp_path).sample(4), sampler.sample(4))
     assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.parametrize(
+    "size", [Size(16, 16), Size(28, 28), Size(128, 96), Size(16, 1024), Size(1024, 1024)], ids=str
+)
+@pytest.mark.parametrize("arch", ["dcgan", "resnet"])
+def test_the_networks_make_every_size(arch, size):
+    a = preset("fast", arch=arch, size=size)
+    with torch.device("meta"):
+        images = models.build_generator(a)(torch.empty(2, a.noise))
+        assert images.shape == (2, 3, size.height, size.width)
+        assert models.build_critic(a)(images).shape == (2,)
+
+
+def test_a_conditional_generator_draws_the_class_that_it_is_asked_for():
+    step, _ = trained_sampler(classes=3)
+    sampler = Sampler(step.recipe, {"a": 90, "b": 10, "c": 0})
+    sampler.adopt(step.sampling_weights())
+    labels = torch.cat([labels for _, labels in sampler.inputs(2000, seed=0)])
+    assert labels.bincount(minlength=3).tolist() == pytest.approx([1800, 200, 0], rel=0.2)
+    assert torch.equal(sampler.sample(2, label="b"), sampler.sample(2, label=1))
+    assert not torch.equal(sampler.sample(2, label="b"), sampler.sample(2, label="a"))
+    with pytest.raises(ValueError, match="unknown class '3'"):
+        sampler.sample(2, label=3)

@@ -1,18 +1,36 @@
+import dataclasses
+import pickle
+from pathlib import Path
+
 import numpy as np
 import pytest
 import scipy.linalg
 import scipy.ndimage
 import timm
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from relfast import scores
 from relfast.data import demo
+from relfast.data.images import Images
 from relfast.errors import UserError
 from relfast.scores import frechet, swd
 from relfast.settings import Size
 
 IMAGES = torch.from_numpy(demo.draw(Size(32, 32), 480)).permute(0, 3, 1, 2)
+
+
+def fit(batches):
+    return frechet.fit(batches, batches[0].shape[1], torch.device("cpu"))
+
+
+def as_set(images):
+    return Images.of(images.permute(0, 2, 3, 1).numpy())
+
+
+def scorer(metric, reals):
+    reference = metric.reference(as_set(reals), len(reals))
+    return lambda fakes: metric.score(reference, as_set(fakes), len(fakes))
 
 
 def test_the_frechet_distance_is_scipys_formula():
@@ -22,13 +40,11 @@ def test_the_frechet_distance_is_scipys_formula():
     expected = np.square(x.mean(0) - y.mean(0)).sum() + np.trace(
         cx + cy - 2 * scipy.linalg.sqrtm(cx @ cy).real
     )
-    assert frechet.distance(frechet.fit(a.split(64)), frechet.fit(b.split(99))) == pytest.approx(
-        expected, rel=1e-8
-    )
+    assert frechet.distance(fit(a.split(64)), fit(b.split(99))) == pytest.approx(expected, rel=1e-8)
 
 
 def test_fewer_samples_than_features_give_a_real_distance():
-    a, b = frechet.fit([torch.randn(5, 64)]), frechet.fit([torch.randn(5, 64)])
+    a, b = fit([torch.randn(5, 64)]), fit([torch.randn(5, 64)])
     assert 0 <= frechet.distance(a, a) < 1e-6
     assert 1 < frechet.distance(a, b) == pytest.approx(frechet.distance(b, a), rel=1e-6)
 
@@ -36,7 +52,7 @@ def test_fewer_samples_than_features_give_a_real_distance():
 def test_moments_are_summed_in_float64():
     features = 1e4 + torch.randn(4000, 2)
     torch.testing.assert_close(
-        frechet.fit(features.split(100)).covariance, features.double().T.cov(), atol=1e-6, rtol=0
+        fit(features.split(100)).covariance, features.double().T.cov(), atol=1e-6, rtol=0
     )
 
 
@@ -50,24 +66,18 @@ def test_the_pyramid_is_burt_and_adelsons():
 
 
 def test_swd_is_zero_for_the_same_set_and_grows_with_damage(device):
-    metric = scores.create("swd", device)
-    metric.set_reals([IMAGES[:240]])
-    assert metric.score(IMAGES[:240].split(7)) < 1e-3
+    score = scorer(scores.create("swd", device), IMAGES[:240])
+    assert score(IMAGES[:240]) < 1e-3
     others, one_mode = IMAGES[240:], IMAGES[::24].repeat(12, 1, 1, 1)
-    fresh, *damaged = (
-        metric.score([images]) for images in (others, others // 2, one_mode, torch.zeros_like(others))
-    )
+    fresh, *damaged = (score(images) for images in (others, others // 2, one_mode, torch.zeros_like(others)))
     assert 0 < 4 * fresh < min(damaged)
 
 
 def test_swd_of_a_brightness_shift_is_that_shift_along_random_directions():
     reals = torch.randint(50, 150, (64, 1, 16, 16), dtype=torch.uint8)
-    metric = scores.create("swd", torch.device("cpu"))
-    metric.set_reals([reals])
+    score = scorer(scores.create("swd", torch.device("cpu")), reals)
     # The sum of a random unit vector's entries is about a standard normal, whose mean size is √(2/π).
-    assert metric.score([reals + 20]) == pytest.approx(
-        1000 * 20 / reals.float().std().item() * 0.798, rel=0.1
-    )
+    assert score(reals + 20) == pytest.approx(1000 * 20 / reals.float().std().item() * 0.798, rel=0.1)
 
 
 def test_fd_uses_a_timm_networks_cached_weights(tmp_path, monkeypatch, device):
@@ -81,20 +91,58 @@ def test_fd_uses_a_timm_networks_cached_weights(tmp_path, monkeypatch, device):
         (repository / folder).mkdir(parents=True)
     (repository / "refs/main").write_text("0")
     save_file(network.state_dict(), repository / "snapshots/0/model.safetensors")
-    metric = scores.create(f"fd:{name}", device)
-    metric.set_reals([IMAGES[:20]])
+    score = scorer(scores.create(f"fd:{name}", device), IMAGES[:20])
 
     @torch.no_grad()
     def by_hand(images):
         x = torch.nn.functional.interpolate(images / 127.5 - 1, 160, mode="bilinear").expand(-1, 3, -1, -1)
-        return frechet.fit([network.forward_head(network.forward_features(x), pre_logits=True)])
+        return fit([network.forward_head(network.forward_features(x), pre_logits=True)])
 
     grey = IMAGES[20:40, :1]
-    assert metric.score([grey]) == pytest.approx(
-        frechet.distance(by_hand(IMAGES[:20]), by_hand(grey)), rel=0.01
-    )
+    assert score(grey) == pytest.approx(frechet.distance(by_hand(IMAGES[:20]), by_hand(grey)), rel=0.01)
 
 
 def test_an_unknown_network_gets_a_suggestion():
     with pytest.raises(UserError, match=r"Did you mean 'resnet18\."):
         scores.create("fd:resnet18", torch.device("cpu"))
+
+
+SMALL = "test_resnet.r160_in1k"
+
+
+def small_network(seed=0):
+    torch.manual_seed(seed)
+    save_file(timm.create_model(SMALL).state_dict(), f"{seed}.safetensors")
+    return scores.create(f"fd:{SMALL}", torch.device("cpu"), f"{seed}.safetensors")
+
+
+def test_weights_come_from_either_kind_of_file_and_never_run_code():
+    class Trap:
+        def __reduce__(self):
+            return Path.touch, (Path("ran"),)
+
+    expected = scorer(small_network(), IMAGES[:8])(IMAGES[8:16])
+    torch.save(load_file("0.safetensors"), "same.pth")
+    same = scores.create(f"fd:{SMALL}", torch.device("cpu"), "same.pth")
+    assert scorer(same, IMAGES[:8])(IMAGES[8:16]) == pytest.approx(expected)
+    torch.save({"weight": Trap()}, "trap.pth")
+    Path("trap.bin").write_bytes(pickle.dumps(Trap()))
+    torch.save({"other": torch.zeros(1)}, "other.pth")
+    for name in ("trap.pth", "trap.bin", "other.pth"):
+        with pytest.raises(UserError, match=name):
+            scores.create(f"fd:{SMALL}", torch.device("cpu"), name)
+    assert not Path("ran").exists()
+
+
+def test_cached_statistics_do_not_outlive_a_change_of_data_size_or_network(monkeypatch):
+    metric, other_weights, reals = small_network(), small_network(seed=1), as_set(IMAGES[:8])
+    first = metric.reference(reals, 8)
+    passes = []
+    monkeypatch.setattr(frechet, "fit", lambda *_: passes.append(1) or first)
+    torch.testing.assert_close(metric.reference(reals, 8), first, rtol=0, atol=0)
+    assert not passes
+    metric.reference(as_set(IMAGES[1:9]), 8)
+    metric.reference(dataclasses.replace(reals, size=Size(16, 16)), 8)
+    metric.reference(reals, 4)
+    other_weights.reference(reals, 8)
+    assert len(passes) == 4

@@ -8,6 +8,7 @@ from torch.nn.utils import parameters_to_vector
 import relfast
 from benchmarks.stock import Stock
 from relfast import presets
+from relfast.names import LOSSES
 from relfast.settings import Size
 from tests.helpers import PAPER_LOSSES, TINY, advance, assert_near, random_images, snapshot, tiny_step
 
@@ -67,8 +68,10 @@ def assert_steps_like_stock(device="cpu", steps=2, **settings):
     generator, critic = Twin(step.generator, stock.generator, r.base), Twin(step.critic, stock.critic, r.base)
     for number in range(steps):
         step.seek(number)
-        images, noise, mix = step.draw()
-        reals = [*(images.double() / 127.5 - 1), *[None] * r.generator_updates]
+        images, noise, mix, *_ = zip(*step.draw(), strict=True)
+        reals = [x.double() / 127.5 - 1 for x in images]
+        if LOSSES[r.base_loss].form == "plain":
+            reals[r.critic_updates :] = [None] * r.generator_updates
         for i in range(r.critic_updates):
             stock.update_critic(reals[i], noise[i].double(), mix[i].double())
             critic.power_iterations(r.power_iterations)
@@ -96,9 +99,9 @@ def test_other_losses_and_penalties_step_like_stock(loss, critic_norm):
 
 
 @pytest.mark.parametrize("loss", ["ralsgan", "rasgan-gp"])
-@pytest.mark.parametrize("preset", presets.PRESETS)
-def test_every_preset_steps_like_stock(device, preset, loss):
-    situation = presets.Situation({"loss": loss}, torch.device("cpu"), Size(32, 32), is_demo=False)
+@pytest.mark.parametrize("preset", [name for name in presets.PRESETS if name != "fast"])
+def test_every_preset_of_the_paper_steps_like_stock(device, preset, loss):
+    situation = presets.Situation({"loss": loss}, torch.device("cpu"), Size(32, 32), 50_000)
     settings = presets.PRESETS[preset](situation) | TINY | {"generator_width": 3, "critic_width": 3}
     del settings["steps"]
     assert_steps_like_stock(device, steps=1, loss=loss, **settings)
@@ -143,12 +146,13 @@ def test_custom_functions_train_like_the_loss_that_they_spell():
     [
         ({}, True),
         ({"arch": "dcgan", "critic_norm": "none"}, True),
+        ({"arch": "resnet", "classes": 3}, True),
         ({"critic_norm": "batch"}, False),
         ({"activation": "tanh"}, False),
     ],
 )
 def test_the_critic_decides_whether_its_batches_share_one_pass(settings, joined):
-    assert tiny_step(**settings).critic_gradients.__self__.joined == joined
+    assert tiny_step(**settings).gradients.joined == joined
 
 
 @pytest.mark.parametrize("settings", [{}, {"loss": "rsgan-r1r2"}, {"critic_norm": "batch"}], ids=str)
@@ -166,14 +170,15 @@ def test_bfloat16_gradients_point_where_float64s_do(device, settings):
 def test_a_non_finite_gradient_skips_its_update_and_is_counted(device):
     step = tiny_step(device)
     advance(step, [0])
-    before, healthy = snapshot(step), step.generator_gradients
+    before, healthy = snapshot(step), step.differentiate
 
     def poisoned(*inputs):
         result = healthy(*inputs)
-        result.gradients[-1][0] = torch.inf
+        if result.generator:
+            result.generator[-1][0] = torch.inf
         return result
 
-    step.generator_gradients = poisoned
+    step.differentiate = poisoned
     advance(step, [1])
     changed = {
         name.split(".")[0] for name, tensor in step.state().items() if not torch.equal(tensor, before[name])

@@ -2,8 +2,11 @@
 
 import argparse
 import dataclasses
+import io
+import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -11,6 +14,26 @@ import torch
 from relfast import settings
 from relfast.errors import UserError
 from relfast.settings import Size
+
+
+def size(text: str) -> Size:  # argparse names this function in its errors.
+    return Size.parse(text)
+
+
+def note(text: str) -> None:
+    """Beside a command's result, which a script may be reading."""
+    print(text, file=sys.stderr)
+
+
+def check_suffix(out: Path, suffixes: Sequence[str]) -> None:
+    if out.suffix.lower() not in suffixes:
+        raise UserError(f"--out {out} must end in {', '.join(suffixes)}")
+
+
+def unused(path: Path) -> Path:
+    """This name, or one with a number if a file has it."""
+    names = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(name for name in itertools.chain([path], names) if not name.exists())
 
 
 class Parser(argparse.ArgumentParser):
@@ -22,22 +45,29 @@ class Parser(argparse.ArgumentParser):
 
     def add_settings(self, cls: Any) -> None:
         """A flag for each field. One that is not given is left out of the result."""
-
-        def size(text: str) -> Size:  # argparse names this function in its errors.
-            return Size.parse(text)
-
         for field in dataclasses.fields(cls):
+            if field.metadata["help"] is None:
+                continue
             kind = settings.value_type(field)
+            bare: dict[str, Any] = {"nargs": "?", "const": "on"} if "on" in settings.choices(field) else {}
             self.add_argument(
                 settings.flag(field.name),
                 type=size if kind is Size else kind,
                 default=argparse.SUPPRESS,
                 metavar="|".join(settings.choices(field)) or {int: "N", float: "X"}.get(kind),
                 help=field.metadata["help"],
+                **bare,
             )
 
 
-def run(main: Callable[[], int | None]) -> NoReturn:
+def _is_out_of_memory(error: Exception) -> bool:
+    # torch's CPU allocator raises a plain RuntimeError.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
+def run(main: Callable[[], int | None], to_save_memory: str = "Use fewer or smaller images") -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A file's name may be in any script.
     try:
         sys.exit(main())
     except KeyboardInterrupt:
@@ -46,7 +76,9 @@ def run(main: Callable[[], int | None]) -> NoReturn:
         message = str(error)
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-    except (MemoryError, torch.OutOfMemoryError):
-        message = "out of memory. Lower --batch-size or --size, or use fewer images"
+    except (MemoryError, RuntimeError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        message = f"out of memory. {to_save_memory}"
     print("error:", " ".join(message.splitlines()), file=sys.stderr)
     sys.exit(2)

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from relfast import names
+from relfast.data import augment
 from relfast.errors import UserError
 from relfast.models.architecture import Architecture
-from relfast.settings import setting
+from relfast.settings import Switch, setting
 
 CUSTOM = "custom"  # The name of a loss that is given as functions.
-_MOST_SWD_SAMPLES = 16_384  # As many as Karras et al. use. All their projections are held at once.
+MOST_SWD_SAMPLES = 16_384  # As many as Karras et al. use. All their projections are held at once.
 
 
 def normal_loss(name: str) -> str:
@@ -35,19 +36,37 @@ class Recipe(Architecture):
     beta2: float = setting(0.999, "Adam's β2", 0, 0.999999)
     lr_decay: float = setting(0.0, "the share of the learning rate that is lost at each step", 0, 1)
     weight_decay: float = setting(0.0, "Adam's L2 penalty", 0)
+    warm_up: int = setting(0, "steps over which the learning rates rise from zero", 0)
+    anneal: int = setting(0, "steps over which --lr-final and --penalty-final are reached", 0)
+    lr_final: float = setting(1.0, "the share of the learning rates that is left after --anneal", 0, 1)
+    penalty_final: float = setting(1.0, "the share of the penalty's weight that is left after --anneal", 0, 1)
+    updates: Literal["alternating", "one-pass"] = setting(
+        "alternating", "one-pass updates both networks from the same batch"
+    )
     critic_updates: int = setting(1, "critic updates in a step", 1, 100)
     generator_updates: int = setting(1, "generator updates in a step", 1, 100)
     power_iterations: int = setting(5, "spectral norm's, after each update", 1, 100)
     average: float = setting(0.0, "half-life of the generator's average, as a share of the run so far", 0, 1)
+    augment: str = setting("none", "none, all, or some of colour,translation,cutout; not seen in the samples")
+    flip: Switch = setting("off", "also train on mirror images")
+    conditional: Switch = setting("off", "learn the classes: sub-folders, or the source's own labels")
+    init_from: str | None = setting(None, "start from this run's networks")
     seed: int = setting(1, "decides the first weights, the noise and the order of the data", 0, 2**32 - 1)
-    precision: Literal["auto", "fp32", "bf16"] = setting("auto", "auto is bf16 where the hardware has it")
-    metric: str = setting("auto", "auto, swd, fd:<timm model> or none")
-    eval_samples: int = setting(1024, "generated images behind a score", 2, 1_000_000)
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
+        "auto", "auto is bf16 where the hardware has it"
+    )
+    metric: str = setting("auto", "auto, fid, swd, fd:<timm model> or none")
+    eval_samples: int = setting(1024, "generated images behind a score during training", 2, 1_000_000)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.metric == "swd" and self.eval_samples > _MOST_SWD_SAMPLES:
-            raise UserError(f"--eval-samples must be at most {_MOST_SWD_SAMPLES} with --metric swd")
+        if self.metric == "swd" and self.eval_samples > MOST_SWD_SAMPLES:
+            raise UserError(f"--eval-samples must be at most {MOST_SWD_SAMPLES} with --metric swd")
+        if self.updates == "one-pass" and self.critic_updates * self.generator_updates > 1:
+            raise UserError("--updates one-pass makes one update of each network a step")
+        if not self.anneal and min(self.lr_final, self.penalty_final) < 1:
+            raise UserError("--lr-final and --penalty-final need --anneal")
+        augment.kinds(self.augment)
         if normal_loss(self.loss) != self.loss:
             raise UserError(f"--loss {self.loss} must be spelled {normal_loss(self.loss)}")
 
@@ -64,7 +83,7 @@ class Recipe(Architecture):
 class Config(Recipe):
     """A recipe, with where and for how long to run it."""
 
-    data: str = setting("demo", "demo, cifar10, or a .npy or .npz file")
+    data: str = setting("demo", "a folder, an archive, an array, demo, or a set such as cifar10")
     steps: int | None = setting(None, "stop after this many steps in all; default: the preset's", 1)
     max_seconds: float | None = setting(None, "stop after this many seconds of training in all", 0.001)
     target_score: float | None = setting(None, "stop at this score or a lower one", 0)
@@ -72,6 +91,15 @@ class Config(Recipe):
     compile: Literal["auto", "on", "off"] = setting(
         "auto", "auto compiles when the run is long enough to gain"
     )
+    loader: Literal["auto", "resident", "cache", "dali"] = setting(
+        "auto", "auto is resident if the images fit on the device, else dali if it is installed"
+    )
+    micro_batch: int | None = setting(None, "the most samples that a device takes at once", 1)
+    full_score: Literal["auto", "on", "off"] = setting(
+        "auto", "take the last score by the full protocol; auto, where that is quick beside the run"
+    )
+    metric_weights: str | None = setting(None, "the metric's weights as a file, in place of a download")
+    tensorboard: Switch = setting("off", "also log to TensorBoard")
     log_every: int = setting(100, "steps between lines of metrics.jsonl", 1)
     eval_every: int = setting(1000, "steps between scores and sample grids", 1)
     checkpoint_every: int | None = setting(None, "steps between saves, which also come every two minutes", 1)
@@ -80,3 +108,5 @@ class Config(Recipe):
         super().__post_init__()
         if self.target_score is not None and self.metric == "none":
             raise UserError("--target-score needs a score, and --metric is none")
+        if self.full_score == "on" and self.metric in ("swd", "none"):
+            raise UserError(f"--full-score is for fid and fd:, not --metric {self.metric}")

@@ -1,6 +1,7 @@
 """What the machine has, and how to get the most from it."""
 
 import ctypes
+import os
 import platform
 import re
 
@@ -16,6 +17,16 @@ def devices() -> list[str]:
     return ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
 
 
+def launched() -> bool:
+    """Whether torchrun has started this process as one of several."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1
+
+
+def cores() -> int:
+    """Those that this process may use, which on a cluster are not all the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -25,6 +36,10 @@ def choose_device(name: str) -> torch.device:
     if name == "cpu":
         return torch.device("cpu")
     index, count = int(match[1] or 0), torch.cuda.device_count()
+    if launched():
+        index = int(os.environ["LOCAL_RANK"])
+        if index >= count > 0:
+            raise UserError(f"torch sees {count} GPUs, and each rank needs its own. Lower --nproc-per-node")
     if index >= count:
         raise UserError(f"--device {name}: torch sees {count} GPUs. Try --device auto")
     return torch.device("cuda", index)

@@ -8,6 +8,7 @@ from importlib.metadata import PackageNotFoundError, version
 import torch
 
 from relfast import command, hardware
+from relfast.data import loaders
 from relfast.ops import extension
 
 
@@ -20,7 +21,11 @@ def _version(package: str) -> str:
 
 def main(argv: Sequence[str] | None = None) -> None:
     command.Parser("relfast.info", __doc__).parse_args(argv)
-    facts = {name: _version(name) for name in ("relfast", "torch", "torchvision", "numpy", "pillow", "timm")}
+    facts = {
+        name: _version(name)
+        for name in ("relfast", "torch", "torchvision", "numpy", "pillow", "timm", "torch-fidelity")
+    }
+    facts["DALI"] = "installed" if loaders.has_dali() else "not installed"
     facts |= {"Python": platform.python_version(), "system": platform.platform()}
     facts["torch's CUDA"] = torch.version.cuda or "none"
     build = extension.LIBRARIES / "build.json"

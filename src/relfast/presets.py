@@ -21,7 +21,9 @@ class Situation(NamedTuple):
     flags: Mapping[str, Any]
     device: torch.device
     data_size: Size
-    is_demo: bool
+    images: int
+    is_demo: bool = False
+    ranks: int = 1
 
     @property
     def loss(self) -> tuple[str, str | None]:
@@ -30,11 +32,11 @@ class Situation(NamedTuple):
 
 def fast(situation: Situation) -> Values:
     """A small DCGAN with high learning rates and an averaged generator."""
-    on_cpu = situation.device.type == "cpu"
-    arch = situation.flags.get("arch", "dcgan")
+    on_cpu, flags = situation.device.type == "cpu", situation.flags
+    arch = flags.get("arch", "dcgan")
     shrink = min(1, _LARGEST_DEFAULT_SIDE[situation.device.type] / max(situation.data_size))
     fitting = nearest_size(arch, Size(*(round(side * shrink) for side in situation.data_size)))
-    size = situation.flags.get("size", fitting)
+    size = flags.get("size", fitting)
     # Each halving doubles the channels, and they should end at no more than 1,024.
     width = min(32 if on_cpu else 64, 2048 >> halvings(arch, nearest_size(arch, size)))
     return {

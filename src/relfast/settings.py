@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 from relfast.errors import UserError, unknown
 
 T = TypeVar("T")
+Switch = Literal["off", "on"]
 
 
 class Size(NamedTuple):
@@ -17,14 +18,19 @@ class Size(NamedTuple):
     def __str__(self) -> str:
         return f"{self.width}x{self.height}"
 
+    @property
+    def batch(self) -> int:
+        """How many images to handle at once, outside training."""
+        return max(1, 2**17 // (self.width * self.height))
+
     @classmethod
     def parse(cls, text: str) -> "Size":
         width, _, height = text.lower().partition("x")
         return cls(int(width), int(height or width))
 
 
-def setting(default: T, help: str, low: float | None = None, high: float | None = None) -> T:
-    """A field with inclusive limits."""
+def setting(default: T, help: str | None, low: float | None = None, high: float | None = None) -> T:
+    """A field with inclusive limits. One without help follows from the data, and has no flag."""
     return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high})
 
 

@@ -2,51 +2,107 @@
 
 import json
 import shlex
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
-from relfast import command, hardware, scores, settings
+from relfast import command, hardware, scores, settings, world
 from relfast.config import CUSTOM, Config
 from relfast.data import demo
+from relfast.data.prepare import shortened
 from relfast.errors import UserError
 from relfast.names import CustomLoss
 from relfast.runs.folder import RunFolder
+from relfast.runs.log import quick_score
 from relfast.training import plan, session
 from relfast.training.display import duration
 
+_TO_SAVE_MEMORY = "Split the batch with --micro-batch, or use --loader cache. A new run can also lower --size"
 
-def _introduce(run: plan.Plan, folder: RunFolder) -> None:
-    config, source = run.config, run.source
-    resized = f" (from {source.size})" if source.size != config.size and source.name != "demo" else ""
-    print(f"Data:   {source.name}, {source.count:,} images at {config.size}{resized}")
-    print(f"Recipe: {config.loss}, preset {config.preset}, batch {config.batch_size}, {config.precision}")
-    print(f"Device: {hardware.describe(torch.device(config.device))}")
+
+def _describe_data(run: plan.Plan, size_was_chosen: bool, report: Sequence[str]) -> str:
+    config = run.config
+    kind = {1: "grey images", 3: "images", 4: "images with alpha"}[config.channels]
+    chosen = " (chosen from the data; --size changes it)" if size_was_chosen else ""
+    return "\n        ".join(
+        [f"Data:   {config.data}, {run.images.count:,} {kind} at {config.size}{chosen}", *report]
+    )
+
+
+def _introduce(run: plan.Plan, folder: RunFolder, ranks: int) -> None:
+    config = run.config
+    extras = config.precision + f", augment {config.augment}" * (config.augment != "none")
+    print(f"Recipe: {config.loss}, preset {config.preset}, batch {config.batch_size}, {extras}")
+    several = f", on each of {ranks} ranks" * (ranks > 1)
+    streamed = f", loader {config.loader}" * (config.loader != "resident")
+    print(f"Device: {hardware.describe(torch.device(config.device))}{several}{streamed}")
+    if run.metric and run.metric.name != "swd":
+        print(
+            f"Scores: {config.metric} on {config.eval_samples:,} samples, "
+            f"which reads higher than on {scores.FULL_SAMPLES:,}"
+        )
     print(f"Folder: {folder.path}" + (" (continuing)" if run.continues else ""), flush=True)
 
 
-def _conclude(config: Config, folder: RunFolder, outcome: session.Outcome) -> None:
-    progress = outcome.progress
+def _conclude(config: Config, folder: RunFolder, outcome: session.Outcome, ranks: int) -> None:
+    progress, quoted = outcome.progress, shlex.quote(str(folder.path.absolute()))
     state = "Stopped" if outcome.signal else "Finished" if outcome.steps_taken else "Already finished"
     times = f"{duration(progress.train_seconds)} of training, {duration(progress.wall_seconds)} in all"
     print(f"{state} at step {progress.step:,}: {times}.")
     if outcome.scored:
         first, last = outcome.scored[0], outcome.scored[-1]
         when = "" if last["step"] == progress.step else f", as of step {last['step']:,}"
-        print(f"Score:    {config.metric} {first['score']:.1f} -> {last['score']:.1f}{when}")
+        print(f"Score:    {config.metric} {quick_score(first):.1f} -> {quick_score(last):.1f}{when}")
+        if "quick_score" in last:
+            print(
+                f"In full:  {last['score']:.2f}, on {last['score_samples']:,} samples "
+                f"against {last['score_reals']:,} images"
+            )
+        elif config.metric != "swd":
+            print(f"In full:  not taken. Run: python -m relfast.evaluate {quoted}")
     if config.data == "demo" and config.channels == 3 and max(config.size) <= 64:
         covered = demo.covered_modes(outcome.sampler.sample(1024).permute(0, 2, 3, 1).cpu().numpy())
         print(f"Modes:    {covered} of the demo set's {len(demo.MODES)}")
     print(f"Pictures: {folder.grid(progress.step)}")
     print(f"Curves:   {folder.curves}")
-    again = f"python -m relfast.train --out {shlex.quote(str(folder.path.absolute()))}"
+    again = f"{world.launcher(ranks)} -m relfast.train --out {quoted}"
     if outcome.signal:
         print(f"Continue: {again}")
     elif not outcome.steps_taken:
         print(f"Extend:   {again} --steps {2 * progress.step}")
+
+
+def _run(flags: dict[str, Any], ranks: world.World, custom_loss: CustomLoss | None, started: float) -> int:
+    out, dry_run = flags.pop("out"), flags.pop("dry_run")
+    folder = RunFolder(out.expanduser()) if out else None
+    run = plan.make(flags, folder, ranks, dry_run)
+    config = run.config
+    if (config.base_loss == CUSTOM) != (custom_loss is not None):
+        raise UserError(
+            "--loss custom goes with its functions: call relfast.train.main(argv, custom_loss=...)"
+        )
+    chosen = (
+        not (run.continues or flags.keys() & {"size", "init_from"})
+        and config.preset == "fast"
+        and config.data != "demo"
+    )
+    if dry_run:
+        print(_describe_data(run, chosen, run.report), file=sys.stderr)
+        print(json.dumps({**settings.to_json(config), "images": run.images.count}, indent=2))
+        return 0
+    name = f"{Path(config.data).stem}-{config.loss}"
+    folder = folder or RunFolder(ranks.from_first(lambda: RunFolder.create_under(Path("runs"), name).path))
+    print(_describe_data(run, chosen, shortened(run.report)))
+    _introduce(run, folder, ranks.size)
+    outcome = session.train(run, folder, ranks, started, custom_loss)
+    if ranks.is_first:
+        _conclude(config, folder, outcome, ranks.size)
+    return 128 + outcome.signal if outcome.signal else 0
 
 
 def main(argv: Sequence[str] | None = None, custom_loss: CustomLoss | None = None, age: float = 0) -> int:
@@ -63,25 +119,9 @@ def main(argv: Sequence[str] | None = None, custom_loss: CustomLoss | None = Non
     )
     parser.add_settings(Config)
     flags = vars(parser.parse_args(argv))
-    out, dry_run = flags.pop("out"), flags.pop("dry_run")
-
-    folder = RunFolder(out.expanduser()) if out else None
-    run = plan.make(flags, folder)
-    config = run.config
-    if (config.base_loss == CUSTOM) != (custom_loss is not None):
-        raise UserError(
-            "--loss custom goes with its functions: call relfast.train.main(argv, custom_loss=...)"
-        )
-    if dry_run:
-        print(json.dumps({**settings.to_json(config), "images": run.source.count}, indent=2))
-        return 0
-    metric = scores.create(config.metric, torch.device(config.device))
-    folder = folder or RunFolder.create_under(Path("runs"), f"{Path(config.data).stem}-{config.loss}")
-    _introduce(run, folder)
-    outcome = session.train(run, folder, metric, started, custom_loss)
-    _conclude(config, folder, outcome)
-    return 128 + outcome.signal if outcome.signal else 0
+    with world.join() as ranks:
+        return _run(flags, ranks, custom_loss, started)
 
 
 if __name__ == "__main__":
-    command.run(lambda: main(age=max(0, time.time() - psutil.Process().create_time())))
+    command.run(lambda: main(age=max(0, time.time() - psutil.Process().create_time())), _TO_SAVE_MEMORY)

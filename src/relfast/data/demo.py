@@ -1,7 +1,12 @@
 """The demo set: lit shapes on a night-blue ground. Its modes are known, so dropped ones can be counted."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from relfast.data.fit import fit, from_pixels
+from relfast.data.source import Source
+from relfast.errors import UserError
 from relfast.settings import Size
 
 # A shape's outline: its number of corners, and the radius between two corners over that at one.
@@ -17,6 +22,7 @@ COLOURS = {
 MODES = [f"{colour} {shape}" for shape in SHAPES for colour in COLOURS]
 COUNT = 200 * len(MODES)
 
+_LARGEST = 256
 _GROUND = np.array([22, 26, 48])
 _RADII = {"disc": 0.58, "triangle": 0.78, "square": 0.72, "star": 0.76}
 _ROUND = 0.22  # Halfway from the symmetry of a disc to that of a square, the least cornered shape.
@@ -54,6 +60,21 @@ def draw(size: Size, count: int = COUNT) -> np.ndarray:
         lit = np.array(COLOURS[colour]) * np.clip(0.88 - 0.12 * points.imag, 0, 1)[..., None]
         batch[:] = np.round(_GROUND + cover * (lit - _GROUND))
     return images
+
+
+class Demo(Source):
+    name, count, size, channels = "demo", COUNT, Size(32, 32), 3
+
+    def ready(self, size: Size, channels: int) -> tuple[np.ndarray, str]:
+        if max(size) > _LARGEST:
+            raise UserError(f"the demo set is drawn at up to {_LARGEST} px. Lower --size, or give --data")
+        images = draw(size)
+        if channels != 3:
+            images = np.stack([fit(from_pixels(image), size, channels) for image in images])
+        return images, "demo"  # Not a digest: machines round the drawing differently.
+
+    def labels(self, indices: Sequence[int]) -> Sequence[str]:
+        return [MODES[index % len(MODES)] for index in indices]
 
 
 def classify(images: np.ndarray) -> np.ndarray:

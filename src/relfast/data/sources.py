@@ -1,59 +1,44 @@
 """What `--data` can name."""
 
-import contextlib
-import hashlib
-import sys
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from relfast.data import arrays, demo
-from relfast.data.fit import fit_all
-from relfast.downloads import cache_folder, offline
+from relfast.data import arrays, named
+from relfast.data.cache import Cache, stamp
+from relfast.data.containers import open_container
+from relfast.data.demo import Demo
+from relfast.data.files import Files
+from relfast.data.source import Source
 from relfast.errors import UserError
-from relfast.settings import Size
+
+NAMES = ("demo", *named.SETS)
 
 
-class Source(NamedTuple):
-    name: str  # Finds the same images again from any folder.
-    count: int  # type: ignore[assignment]
-    size: Size
-    channels: int
-    images: Callable[[Size, int], np.ndarray]  # N×H×W×C uint8, at a size and number of channels.
+def _labelled(name: str, found: named.Labelled, state: object, writable: bool) -> Source:
+    return arrays.Array(name, found[0], partial(np.asarray, found[1]), Cache(name, state, writable))
 
 
-def _from_array(name: str, images: np.ndarray) -> Source:
-    count, height, width, channels = images.shape
-    return Source(name, count, Size(width, height), 1 if channels < 3 else 3, partial(fit_all, images))
-
-
-def _cifar10() -> np.ndarray:
-    from torchvision.datasets import CIFAR10
-
-    folder = cache_folder() / "datasets"
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            return CIFAR10(folder, download=not offline()).data
-    except (RuntimeError, OSError) as error:
-        cause = "RELFAST_OFFLINE is set" if offline() else f"the download failed ({error})"
-        raise UserError(f"CIFAR-10 is not in {folder}, and {cause}") from None
-
-
-def open_source(name: str) -> Source:
-    if name == "demo":
-        return Source(name, demo.COUNT, Size(32, 32), 3, lambda size, c: fit_all(demo.draw(size), size, c))
-    if name == "cifar10":
-        return _from_array(name, _cifar10())
+def open_source(name: str, writable: bool = True) -> Source:
+    """Unless `writable`, nothing is cached or downloaded."""
+    if name in NAMES:
+        source = Demo() if name == "demo" else _labelled(name, named.by_name(name, writable), None, writable)
+        if Path(name).exists():
+            source.notes = [f"this is the built-in set. For the one in this folder, write ./{name}"]
+        return source
     path = Path(name).expanduser()
-    if not path.exists():
-        raise UserError(f"--data {name}: no such file. Give demo, cifar10, or a .npy or .npz file")
-    if path.is_dir() or path.suffix.lower() not in (".npy", ".npz"):
-        raise UserError(f"--data {name} is not a .npy or .npz file")
-    return _from_array(str(path.resolve()), arrays.read(path))
-
-
-def fingerprint(images: np.ndarray) -> str:
-    return hashlib.sha256(images.data).hexdigest()
+    if not name or not path.exists():
+        raise UserError(
+            f"{name!r}: no such file or folder. Give a folder, an archive, an array, "
+            f"or one of {', '.join(NAMES)}"
+        )
+    # A link's own name says what it is: its target in a store of files may have no suffix.
+    path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+    if path.is_file() and path.suffix.lower() in (".npy", ".npz"):
+        cache = Cache(str(path), stamp(path.stat()), writable)
+        return arrays.Array(str(path), arrays.load(path), partial(arrays.load, path, "labels"), cache)
+    if path.is_dir() and (found := named.on_disk(path)):
+        state = [stamp(file.stat()) for file in sorted(found[1].iterdir())]
+        return _labelled(str(path), found[0], state, writable)
+    return Files(open_container(path, writable))

@@ -3,11 +3,11 @@
 import torch
 from torch import nn
 
-from relfast.models import dcgan, standard
+from relfast.models import dcgan, resnet, standard
 from relfast.models.architecture import Architecture
 from relfast.models.layers import Head
 
-_MODULES = {"standard": standard, "dcgan": dcgan}
+_MODULES = {"standard": standard, "dcgan": dcgan, "resnet": resnet}
 
 
 def build_generator(architecture: Architecture) -> nn.Module:
@@ -32,6 +32,7 @@ def spectral_weights(network: nn.Module, arch: str) -> dict[str, bool]:
         for name, layer in network.named_modules()
         if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d)
         and not (arch == "standard" and isinstance(layer, Head))
+        and not isinstance(layer, resnet.Closing)  # It starts at zero, which has no direction.
     }
 
 

@@ -9,6 +9,7 @@ from relfast.settings import Size, setting
 
 Norm = Literal["batch", "spectral", "none"]
 SMALLEST, LARGEST = 16, 1024
+MOST_CLASSES = 10_000
 
 
 def nearest_size(arch: str, size: Size) -> Size:
@@ -19,15 +20,16 @@ def nearest_size(arch: str, size: Size) -> Size:
 
 
 def halvings(arch: str, size: Size) -> int:
-    """How often the critic halves an image. DCGAN goes on until the short side is from 4 to 7."""
+    """How often the critic halves an image. The standard CNN aside, until the short side is 4 to 7."""
     return 3 if arch == "standard" else min(size).bit_length() - 3
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    arch: Literal["standard", "dcgan"] = setting("standard", "the paper's standard CNN, or DCGAN")
+    arch: Literal["standard", "dcgan", "resnet"] = setting("standard", "the paper's CNN, DCGAN, or residual")
     size: Size = setting(Size(32, 32), "128, or 128x96 (width by height); default: from the data")
-    channels: int = setting(3, "1 for grey or 3 for colour; default: from the data", 1, 3)
+    channels: int = setting(3, "1 for grey, 3 for colour, 4 with alpha; default: 1 or 3, from the data", 1, 4)
+    classes: int = setting(0, None, 0, MOST_CLASSES)
     noise: int = setting(128, "length of the generator's input", 1, 4096)
     generator_width: int = setting(64, "channels of the generator's narrowest layer", 1, 1024)
     critic_width: int = setting(64, "channels of the critic's narrowest layer", 1, 1024)
@@ -41,7 +43,9 @@ class Architecture:
     def __post_init__(self) -> None:
         settings.check(self)
         if self.channels == 2:
-            raise UserError("--channels must be 1 or 3, not 2")
+            raise UserError("--channels must be 1, 3 or 4, not 2")
+        if self.classes and self.pack > 1:
+            raise UserError("--conditional needs --pack 1, as packed images have no one class")
         nearest = nearest_size(self.arch, self.size)
         if nearest != self.size:
             raise UserError(f"--arch {self.arch} cannot make --size {self.size}. The nearest is {nearest}")
@@ -49,6 +53,11 @@ class Architecture:
     @property
     def halvings(self) -> int:
         return halvings(self.arch, self.size)
+
+    @property
+    def latent(self) -> int:
+        """The length of the generator's input."""
+        return self.noise + self.classes
 
     @property
     def base(self) -> tuple[int, int]:

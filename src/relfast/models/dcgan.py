@@ -5,12 +5,12 @@ from itertools import pairwise
 from torch import nn
 
 from relfast.models.architecture import Architecture
-from relfast.models.layers import Head, Stem, Unflatten, activation, doubling, initialised
+from relfast.models.layers import Critic, Head, Stem, Unflatten, activation, doubling, initialised
 
 
 def generator(a: Architecture) -> nn.Module:
     widths = [a.generator_width << level for level in reversed(range(a.halvings))]
-    layers = [Stem(a.noise, widths[0], a.base, bias=False), Unflatten(a.base)]
+    layers = [Stem(a.latent, widths[0], a.base, bias=False), Unflatten(a.base)]
     for inputs, outputs in pairwise([*widths, a.channels]):
         bias = a.biases == "on" and inputs == widths[-1]
         layers += activation(a, inputs, a.generator_norm) + doubling(a, inputs, outputs, bias)
@@ -26,4 +26,4 @@ def critic(a: Architecture) -> nn.Module:
             nn.Conv2d(inputs, outputs, 4, 2, 1, bias=a.biases == "on"),
             *activation(a, outputs, norm, leak=0.2),
         ]
-    return initialised([*layers, Head(widths[-1], 1, a.base, bias=False)])
+    return Critic(*initialised([*layers, Head(a, widths[-1], bias=False)]))

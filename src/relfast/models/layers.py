@@ -1,5 +1,6 @@
 """The layers that the architectures share. All of them keep a channels-last batch that way."""
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -36,8 +37,37 @@ class Head(nn.Conv2d):
     Nothing anchors a relativistic critic's logits, and at -11 bfloat16 moves in steps of 0.06.
     """
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(last(x).to(self.weight.dtype), last(self.weight), self.bias).view(-1)
+    def __init__(self, architecture: Architecture, inputs: int, bias: bool) -> None:
+        super().__init__(inputs, 1, architecture.base, bias=bias)
+        if architecture.classes:
+            self.projection = nn.Parameter(torch.zeros(architecture.classes, inputs, 1, 1))
+
+    def forward(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
+        features = last(x).to(self.weight.dtype)
+        if labels is None:
+            return F.linear(features, last(self.weight), self.bias).view(-1)
+        # Projection (Miyato and Koyama, 2018), written as a weight for each class to keep the closed form.
+        weights = self.weight + self.projection / math.sqrt(math.prod(self.kernel_size))
+        bias = None if self.bias is None else self.bias.expand(len(weights))
+        return F.linear(features, last(weights), bias).gather(1, labels[:, None]).view(-1)
+
+
+class Critic(nn.Sequential):
+    """Layers that end in a `Head`."""
+
+    def forward(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
+        *layers, head = self
+        for layer in layers:
+            x = layer(x)
+        return head(x, labels)
+
+
+def latent(architecture: Architecture, noise: Tensor, labels: Tensor | None) -> Tensor:
+    """The generator's input: the noise, and the class as a one-hot vector of the same length."""
+    if labels is None:
+        return noise
+    chosen = labels[:, None] == torch.arange(architecture.classes, device=labels.device)
+    return torch.cat([noise, chosen.to(noise.dtype) * math.sqrt(architecture.noise)], 1)
 
 
 def doubling(architecture: Architecture, inputs: int, outputs: int, bias: bool) -> list[nn.Module]:

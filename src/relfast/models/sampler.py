@@ -7,31 +7,39 @@ import torch
 from torch import Tensor, nn
 
 from relfast import models
-from relfast.errors import UserError
+from relfast.errors import UserError, unknown
 from relfast.models.architecture import Architecture
+from relfast.models.layers import latent
 
-_PIXELS_PER_BATCH = 2**17
+Inputs = tuple[Tensor, Tensor | None]
+_MOST_TRUNCATION = 2
 _CALIBRATION_IMAGES, _CALIBRATION_BATCH = 512, 32
 _CALIBRATION_SEED = 2**40
 
 
 class Sampler(nn.Module):
-    """Maps N×noise standard normals to N×C×H×W images in [−1, 1]. No image depends on the others."""
+    """Maps N×noise standard normals, and N labels if it has classes, to N×C×H×W images in [−1, 1].
 
-    def __init__(self, architecture: Architecture) -> None:
+    No image depends on the others. `classes` holds each class's name and its number of training images.
+    """
+
+    def __init__(self, architecture: Architecture, classes: Mapping[str, int] | None = None) -> None:
         super().__init__()
         self.architecture = architecture
+        self.classes = dict(classes or {str(label): 1 for label in range(architecture.classes)})
         with torch.random.fork_rng(devices=[]):
             self.network = models.build_generator(architecture)
         self._norms = []
-        for name, layer in self.network.named_children():
+        for name, layer in list(self.network.named_modules()):
             if isinstance(layer, nn.BatchNorm2d):
                 self._norms.append(nn.BatchNorm2d(layer.num_features, momentum=None))
                 self.network.set_submodule(name, self._norms[-1])
         self.to(memory_format=torch.channels_last).eval().requires_grad_(False)
 
-    def forward(self, noise: Tensor) -> Tensor:
-        return self.network(noise)
+    def forward(self, noise: Tensor, labels: Tensor | None = None) -> Tensor:
+        if (labels is None) == bool(self.classes):
+            raise UserError(f"this generator takes {'labels' if self.classes else 'no labels'}")
+        return self.network(latent(self.architecture, noise, labels))
 
     @torch.no_grad()
     def adopt(self, weights: Mapping[str, Tensor]) -> None:
@@ -41,27 +49,50 @@ class Sampler(nn.Module):
         if self._norms:
             for norm in self._norms:
                 norm.train().reset_running_stats()
-            for noise in self._noise(_CALIBRATION_IMAGES, _CALIBRATION_SEED, _CALIBRATION_BATCH):
-                self(noise)
+            for inputs in self.inputs(_CALIBRATION_IMAGES, _CALIBRATION_SEED, batch=_CALIBRATION_BATCH):
+                self(*inputs)
             self.eval()
 
-    def _noise(self, count: int, seed: int, batch: int) -> Iterator[Tensor]:
-        # Unlike torch's, numpy's first n numbers do not depend on how many are drawn, or on the device.
-        stream = np.random.default_rng(seed)
-        like = next(self.parameters())
-        for start in range(0, count, batch):
-            shape = (min(batch, count - start), self.architecture.noise)
-            yield torch.from_numpy(stream.standard_normal(shape, np.float32)).to(like)
+    def _label(self, name: int | str) -> int:
+        if not self.classes:
+            raise UserError("this generator has no classes: it was trained without --conditional")
+        if name in self.classes:
+            return list(self.classes).index(str(name))
+        if str(name).isdecimal() and int(name) < len(self.classes):
+            return int(name)
+        raise unknown("class", str(name), self.classes)
 
-    @torch.no_grad()
-    def batches(self, count: int, seed: int = 0) -> Iterator[Tensor]:
-        """The images of `sample`, a batch at a time."""
+    def inputs(
+        self, count: int, seed: int, label: int | str | None = None, truncation: float = 1, batch: int = 0
+    ) -> Iterator[Inputs]:
+        """The noise and the labels behind `sample`, a batch at a time."""
         if count < 1 or seed < 0:
             raise UserError(f"the count must be at least 1 and the seed at least 0, not {count} and {seed}")
-        width, height = self.architecture.size
-        for noise in self._noise(count, seed, max(1, _PIXELS_PER_BATCH // (width * height))):
-            yield self(noise).add(1).mul(127.5).round().to(torch.uint8).contiguous()
+        if not 0 <= truncation <= _MOST_TRUNCATION:
+            raise UserError(f"the truncation must be from 0 to {_MOST_TRUNCATION}, not {truncation}")
+        shares = np.array(list(self.classes.values()), float)
+        if label is not None:
+            shares = np.arange(len(shares)) == self._label(label)
+        # Unlike torch's, numpy's first n numbers do not depend on how many are drawn, or on the device.
+        stream, label_stream = np.random.default_rng(seed), np.random.default_rng([seed, 1])
+        like, batch = next(self.parameters()), batch or self.architecture.size.batch
+        for start in range(0, count, batch):
+            n = min(batch, count - start)
+            noise = stream.standard_normal((n, self.architecture.noise), np.float32) * truncation
+            labels = label_stream.choice(len(shares), n, p=shares / shares.sum()) if self.classes else None
+            yield torch.from_numpy(noise).to(like), None if labels is None else like.new_tensor(labels).long()
 
-    def sample(self, count: int, seed: int = 0) -> Tensor:
-        """The first `count` images of this seed, as uint8, N×C×H×W."""
-        return torch.cat(list(self.batches(count, seed)))
+    @torch.no_grad()
+    def draw(self, noise: Tensor, labels: Tensor | None = None) -> Tensor:
+        """The images as uint8."""
+        return self(noise, labels).add(1).mul(127.5).round().to(torch.uint8).contiguous()
+
+    def sample(
+        self, count: int, seed: int = 0, label: int | str | None = None, truncation: float = 1
+    ) -> Tensor:
+        """The first `count` images of this seed, as uint8, N×C×H×W.
+
+        `label` is a class's name or number; without it, classes come as often as in the data. `truncation`
+        multiplies the noise: below 1, the images are more typical and less varied.
+        """
+        return torch.cat([self.draw(*inputs) for inputs in self.inputs(count, seed, label, truncation)])

@@ -3,12 +3,12 @@
 from torch import nn
 
 from relfast.models.architecture import Architecture
-from relfast.models.layers import Head, Unflatten, activation, doubling, initialised
+from relfast.models.layers import Critic, Head, Unflatten, activation, doubling, initialised
 
 
 def generator(a: Architecture) -> nn.Module:
     width = 8 * a.generator_width
-    layers = [nn.Linear(a.noise, width * a.base[0] * a.base[1]), Unflatten(a.base)]
+    layers = [nn.Linear(a.latent, width * a.base[0] * a.base[1]), Unflatten(a.base)]
     for _ in range(3):
         layers += doubling(a, width, width // 2, bias=True) + activation(a, width // 2, a.generator_norm)
         width //= 2
@@ -24,4 +24,4 @@ def critic(a: Architecture) -> nn.Module:
         inputs, width = width, 2 * width
     layers += [nn.Conv2d(inputs, width, 3, 1, 1), *activation(a, width, "none", leak=0.1)]
     # The paper's head is a linear layer, so it keeps torch's starting weights and has no spectral norm.
-    return initialised(layers).append(Head(width, 1, a.base))
+    return Critic(*initialised(layers), Head(a, width, bias=True))

@@ -9,7 +9,8 @@ through the layers, with gates frozen and no biases, gives a tangent t beside ea
 so each layer needs one weight gradient, where autograd computes one for each batch and two for the penalty.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -64,6 +65,25 @@ _GATES = ("ReluBackward0", "LeakyReluBackward1")
 _RESHAPES = ("ViewBackward0", "UnsafeViewBackward0", "CloneBackward0", "ToCopyBackward0")
 
 
+def _reshaped(node: Node, t: Tensor) -> Tensor:
+    result = node._input_metadata[0]
+    return t.reshape(len(t), *result.shape[1:]).to(result.dtype)
+
+
+def _pooled(node: Node, t: Tensor) -> Tensor:
+    names = ("kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override")
+    return aten.avg_pool2d(t, *(getattr(node, f"_saved_{name}") for name in names))
+
+
+# The operations that have no weights, applied to tangents.
+_TANGENTS: dict[str, Callable[..., Tensor]] = {
+    **dict.fromkeys(_RESHAPES, _reshaped),
+    "PermuteBackward0": lambda node, t: t.permute(node._saved_dims),
+    "AvgPool2DBackward0": _pooled,
+    "AddBackward0": lambda node, t, other: t.add(other, alpha=node._saved_alpha),
+}
+
+
 def _is_supported(node: Node, dependent: list[int], samples: int) -> bool:
     """Whether this operation is piecewise linear, and keeps the samples apart."""
     kind, shape = graph.kind(node), node._input_metadata[0].shape
@@ -77,85 +97,111 @@ def _is_supported(node: Node, dependent: list[int], samples: int) -> bool:
         return dependent == [position] and node.next_functions[position + 1][0] is not None
     if kind == "PermuteBackward0":
         return node._saved_dims[0] == 0
-    return kind in _GATES or kind in _RESHAPES
+    if kind == "AddBackward0":
+        return dependent == [0, 1]
+    if kind == "GatherBackward0":
+        return node._saved_dim == 1
+    return kind in _GATES or kind in _TANGENTS
 
 
-def _path(logits: Tensor, images: Tensor) -> list[Node] | None:
-    """The operations from the images to the logits, or None if the closed form does not hold for them."""
-    path = [get_gradient_edge(images).node]
+def _sources(logits: Tensor, images: Tensor) -> dict[Node, list[Node]] | None:
+    """The operations from the images to the logits, in order, each with those that feed it.
+
+    None if the closed form does not hold for them.
+    """
+    start = get_gradient_edge(images).node
+    sources: dict[Node, list[Node]] = {start: []}
     for node in graph.nodes(logits):
-        if dependent := [i for i, (source, _) in enumerate(node.next_functions) if source in path]:
-            if not _is_supported(node, dependent, len(images)):
+        if feeding := {i: source for i, (source, _) in enumerate(node.next_functions) if source in sources}:
+            if not _is_supported(node, list(feeding), len(images)):
                 return None
-            path.append(node)
-    starts_with_a_layer = len(path) > 1 and graph.kind(path[1]) in _LAYERS
-    return path[1:] if starts_with_a_layer and logits.numel() == len(images) else None
+            sources[node] = list(feeding.values())
+    del sources[start]
+    kinds = [graph.kind(node) for node in sources]
+    starts_with_one_layer = sum(start in fed for fed in sources.values()) == 1 and kinds[0] in _LAYERS
+    # A choice among logits comes after the last layer, where no tangent is needed.
+    choice = kinds.index("GatherBackward0") if "GatherBackward0" in kinds else len(kinds)
+    fits = starts_with_one_layer and not _LAYERS.keys() & kinds[choice:] and logits.numel() == len(images)
+    return sources if fits else None
 
 
 def has_closed_form(logits: Tensor, images: Tensor) -> bool:
-    """Whether the critic that gave these logits is a chain of known layers, with one logit a sample."""
-    return _path(logits, images) is not None
+    """Whether the critic that gave these logits is made of known layers, with one logit a sample."""
+    return _sources(logits, images) is not None
 
 
 class ClosedForm:
-    """A critic's backward pass, kept so that a penalty on `input_gradient` can be added to its loss.
+    """A critic's backward pass, kept so that a penalty on its input gradient can be added to its loss.
 
-    `w` is ∂loss/∂logit for the leading samples. The others count only in the penalty.
+    `w` is ∂loss/∂logit for the leading samples. The others count only in the penalty. `input_gradient` is
+    ∂C/∂x for the `wanted` samples, which include the `penalised` ones.
     """
 
-    def __init__(self, logits: Tensor, images: Tensor, w: Tensor, penalised: slice) -> None:
-        path = _path(logits, images)
-        if path is None:
+    def __init__(self, logits: Tensor, images: Tensor, w: Tensor, penalised: slice, wanted: slice) -> None:
+        sources = _sources(logits, images)
+        if sources is None:
             raise ValueError("this critic has no closed form")
-        self._path, self._w, self._penalised = path, w, penalised
+        self._sources, self._w, self._penalised = sources, w, penalised
+        self._readers = Counter(source for fed in sources.values() for source in fed)
         self._layers = {
-            node: _LAYERS[graph.kind(node)][1](node) for node in path if graph.kind(node) in _LAYERS
+            node: _LAYERS[graph.kind(node)][1](node) for node in sources if graph.kind(node) in _LAYERS
         }
-        self._signs = {node: node._saved_result.detach() for node in path if graph.kind(node) in _GATES}
-        # Where no sample serves both loss and penalty, w can be the seed, which saves multiplying by it.
-        self._seeded = penalised.start >= len(w)
+        self._signs = {node: node._saved_result.detach() for node in sources if graph.kind(node) in _GATES}
+        # Where no sample of the loss needs its input gradient, w can be the seed, which saves a product.
+        self._seeded = wanted.start >= len(w)
         seed = F.pad(w, (0, len(images) - len(w)), value=1) if self._seeded else torch.ones_like(logits)
         edges = [GradientEdge(node, 0) for node in self._layers]
         self._deltas = dict(
             zip(self._layers, torch.autograd.grad(logits, edges, seed.view_as(logits)), strict=True)
         )
-        # The step back to three channels is a slow one, and only the penalised samples need it.
-        first = self._layers[path[0]]
-        self.input_gradient = first.input_gradient(first.input[penalised], self._deltas[path[0]][penalised])
+        # The step back to three channels is a slow one, so it is taken for no more samples than need it.
+        node, first = next(iter(self._layers.items()))
+        self.input_gradient = first.input_gradient(first.input[wanted], self._deltas[node][wanted])
 
     @torch.no_grad()
-    def gradients(self, parameters: Sequence[Tensor], v: Tensor) -> tuple[Tensor, ...]:
+    def gradients(self, parameters: Sequence[Tensor], v: Tensor | None) -> tuple[Tensor, ...]:
         """The parameters' gradients. This uses up the pass: the images and activations are overwritten."""
         edges, gradients = [], []
-        t = v
-        for node in self._path:
-            if node in self._signs:
-                slope = getattr(node, "_saved_negative_slope", 0.0)
-                t = aten.leaky_relu_backward(t, self._signs.pop(node)[self._penalised], slope, False)
-            elif node in self._layers:
+        first = next(iter(self._sources.values()))[0]
+        tangents, unread = {first: v}, self._readers.copy()
+        for node, sources in self._sources.items():
+            unread.subtract(sources)
+            inputs = [tangents[source] if unread[source] else tangents.pop(source) for source in sources]
+            if node in self._layers:
                 layer, delta = self._layers.pop(node), self._deltas.pop(node)
+                a = layer.input.clone() if self._is_shared(sources[0]) else layer.input
                 edges.append(GradientEdge(*layer.weight_edge))
-                gradients.append(layer.weight_gradient(self._combine(layer.input, t), delta))
+                gradients.append(layer.weight_gradient(self._combine(a, inputs[0]), delta))
                 if layer.bias_edge[0] is not None:
                     edges.append(GradientEdge(*layer.bias_edge))
                     gradients.append(self._bias_gradient(delta[: len(self._w)]))
                 if not self._layers:
                     break
-                t = layer.apply(t)
-            elif graph.kind(node) == "PermuteBackward0":
-                t = t.permute(node._saved_dims)
+            if inputs[0] is None:
+                tangents[node] = None
+            elif graph.kind(node) in _LAYERS:
+                tangents[node] = layer.apply(inputs[0])
+            elif node in self._signs:
+                slope, signs = getattr(node, "_saved_negative_slope", 0.0), self._signs.pop(node)
+                tangents[node] = aten.leaky_relu_backward(inputs[0], signs[self._penalised], slope, False)
             else:
-                result = node._input_metadata[0]
-                t = t.reshape(len(t), *result.shape[1:]).to(result.dtype)
+                tangents[node] = _TANGENTS[graph.kind(node)](node, *inputs)
         return torch.autograd.grad(edges, parameters, gradients)
 
-    def _combine(self, a: Tensor, t: Tensor) -> Tensor:
+    def _is_shared(self, node: Node) -> bool:
+        """Whether something else may still read the memory that this operation's result lies in."""
+        is_view = graph.kind(node) in (*_RESHAPES, "PermuteBackward0")
+        return self._readers[node] > 1 or (is_view and self._is_shared(self._sources[node][0]))
+
+    def _combine(self, a: Tensor, t: Tensor | None) -> Tensor:
         """w a + t in place of a, where each is zero outside its own samples."""
-        if self._seeded:
-            a[self._penalised].copy_(t)
-        else:
+        if not self._seeded:
             # w is not cast to half precision: a relativistic loss's w sum to zero only until rounded.
-            a.mul_(self._w.view(-1, *[1] * (a.ndim - 1)))[self._penalised].add_(t)
+            a[: len(self._w)].mul_(self._w.view(-1, *[1] * (a.ndim - 1)))
+        if t is not None and self._penalised.start >= len(self._w):
+            a[self._penalised].copy_(t)
+        elif t is not None:
+            a[self._penalised].add_(t)
         return a
 
     def _bias_gradient(self, delta: Tensor) -> Tensor:

@@ -1,38 +1,48 @@
 """A run's folder: what it holds, and who may write to it."""
 
 import contextlib
-import dataclasses
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
-from torch import Tensor
 
 from relfast import settings
 from relfast.config import Config
 from relfast.errors import UserError
 from relfast.runs import files, generator_file
+from relfast.runs.checkpoints import Checkpoints, Save
 
 _CONFIG, _LOCK = "config.json", ".lock"
 
 
-@dataclasses.dataclass
-class Progress:
-    step: int = 0
-    train_seconds: float = 0.0
-    wall_seconds: float = 0.0
+class Record(NamedTuple):
+    """What config.json holds."""
+
+    config: Config
+    fingerprint: str
+    nearby_data: str | None  # The way from the folder to its data, for when both have moved.
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.checkpoint = path / "checkpoint.safetensors"
-        self.metrics = path / "metrics.jsonl"
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self.metrics, self.tensorboard = path / "metrics.jsonl", path / "tensorboard"
         self.generator, self.best = path / generator_file.LATEST, path / generator_file.BEST
         self.samples, self.reals, self.curves = path / "samples", path / "reals.png", path / "curves.png"
+
+    @classmethod
+    def existing(cls, path: Path) -> tuple["RunFolder", Record]:
+        """The run at this path, or the one that this file is in."""
+        folder = cls(path.parent if path.is_file() else path)
+        if not (folder.path / _CONFIG).exists() or not (record := folder.read()):
+            raise UserError(f"{folder.path} is not a run's folder: it has no {_CONFIG}")
+        return folder, record
 
     def grid(self, step: int) -> Path:
         return self.samples / f"{step:07}.png"
@@ -47,8 +57,8 @@ class RunFolder:
                 break
         return cls(path)
 
-    def read(self) -> tuple[Config, str] | None:
-        """The run's settings and its data's fingerprint, or None if a new run may start here."""
+    def read(self) -> Record | None:
+        """None if a new run may start here."""
         if not self.path.exists():
             return None
         if not self.path.is_dir():
@@ -60,21 +70,25 @@ class RunFolder:
             record = json.loads(file.read_bytes())
             files.check_version(record, file)
             values = {name: record[name] for name in settings.names(Config)}
-            return settings.from_json(Config, values), record["data_fingerprint"]
+            return Record(
+                settings.from_json(Config, values), record["data_fingerprint"], record["data_nearby"]
+            )
         except UserError as error:
             raise UserError(str(error) if str(file) in str(error) else f"{file}: {error}") from None
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
-            if self.checkpoint.exists():
+            if self.checkpoints.path.exists():
                 raise UserError(f"{file} is missing or damaged, so this run cannot be continued") from None
-            raise UserError(
-                f"--out {self.path} holds something other than a run. Choose a new folder"
-            ) from None
+            raise UserError(f"{self.path} holds something other than a run. Choose another folder") from None
 
     def write(self, config: Config, fingerprint: str) -> None:
+        nearby = None
+        with contextlib.suppress(ValueError):  # Windows has no way from one drive to another.
+            nearby = os.path.relpath(config.data, self.path.resolve()) if os.path.isabs(config.data) else None
         record = {
             "format_version": files.FORMAT_VERSION,
             **settings.to_json(config),
             "data_fingerprint": fingerprint,
+            "data_nearby": nearby,
             "versions": {name: version(name) for name in ("relfast", "torch", "numpy", "pillow")},
         }
         with files.replacing(self.path / _CONFIG) as file:
@@ -91,20 +105,15 @@ class RunFolder:
             raise UserError(
                 f"another run is training in {self.path}. Stop it, or choose a new --out"
             ) from None
+        except OSError as error:
+            raise files.cannot_write(self.path, error) from None
         with held:
             yield
 
-    def save_checkpoint(self, state: Mapping[str, Tensor], progress: Progress) -> None:
-        files.save_tensors(self.checkpoint, state, **dataclasses.asdict(progress))
-
-    def load_checkpoint(self, like: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Progress] | None:
-        if not self.checkpoint.exists():
-            if self.generator.exists():
-                raise UserError(
-                    f"{self.checkpoint} is missing, and starting again would overwrite the generator"
-                )
-            return None
-        state, record = files.load_tensors(self.checkpoint)
-        if {name: x.shape for name, x in state.items()} != {name: x.shape for name, x in like.items()}:
-            raise UserError(f"{self.checkpoint} does not fit the networks in {_CONFIG}")
-        return state, Progress(**{name: record[name] for name in settings.names(Progress)})
+    def last_save(self) -> Save | None:
+        save = self.checkpoints.load()
+        if not save and self.generator.exists():
+            raise UserError(
+                f"{self.checkpoints.path} is missing or empty, and a new start would overwrite the generator"
+            )
+        return save

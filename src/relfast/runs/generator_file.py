@@ -15,7 +15,9 @@ LATEST, BEST = "generator.safetensors", "best.safetensors"
 
 def save(path: Path, sampler: Sampler, **record: Any) -> None:
     architecture = settings.to_json(sampler.architecture, Architecture)
-    save_tensors(path, sampler.network.state_dict(), architecture=architecture, **record)
+    save_tensors(
+        path, sampler.network.state_dict(), architecture=architecture, classes=sampler.classes, **record
+    )
 
 
 def load(path: str | PathLike[str], device: str = "cpu") -> Sampler:
@@ -27,7 +29,7 @@ def load(path: str | PathLike[str], device: str = "cpu") -> Sampler:
         )
     tensors, record = load_tensors(file)
     try:
-        sampler = Sampler(settings.from_json(Architecture, record["architecture"]))
+        sampler = Sampler(settings.from_json(Architecture, record["architecture"]), record["classes"])
         sampler.network.load_state_dict(tensors)
     except (KeyError, TypeError, ValueError, RuntimeError):
         raise UserError(f"{file} does not hold a generator. A run's are {LATEST} and {BEST}") from None

@@ -1,32 +1,70 @@
-"""Grids of images."""
+"""Grids and animations of images."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from PIL import Image
+import torch
+from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
+from relfast.data.fit import from_pixels
+from relfast.data.images import as_colour
 from relfast.runs.files import replacing
 
-_GAP, _SMALLEST_TILE = 2, 64
+_GAP, _SMALLEST_TILE, _SMALLEST_CAPTIONED = 2, 64, 96
+_FONT_SIZE, _LINE = 13, 18
+_FRAME_MILLISECONDS = 50
 
 
-def grid(images: Tensor) -> Image.Image:
-    """uint8 N×C×H×W images in a near-square. Small ones are enlarged by a whole factor, unsmoothed."""
-    zoom = math.ceil(_SMALLEST_TILE / max(images.shape[2:]))
+def grid(images: Tensor, columns: int = 0, captions: Sequence[str] = (), title: str = "") -> Image.Image:
+    """uint8 N×C×H×W images, by default in a near-square. Small ones are enlarged without smoothing."""
+    zoom = math.ceil((_SMALLEST_CAPTIONED if captions else _SMALLEST_TILE) / max(images.shape[2:]))
     height, width = (side * zoom for side in images.shape[2:])
-    columns = math.ceil(math.sqrt(len(images)))
-    rows = math.ceil(len(images) / columns)
-    sheet = Image.new("RGB", (columns * (width + _GAP) + _GAP, rows * (height + _GAP) + _GAP), "white")
-    for index, pixels in enumerate(images.cpu().expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy()):
-        row, column = divmod(index, columns)
-        tile = Image.fromarray(pixels).resize((width, height), Image.Resampling.NEAREST)
-        sheet.paste(tile, (_GAP + column * (width + _GAP), _GAP + row * (height + _GAP)))
+    columns = columns or math.ceil(math.sqrt(len(images)))
+    across, down = width + _GAP, height + _GAP + _LINE * bool(captions)
+    font = ImageFont.load_default(_FONT_SIZE)
+    top = _GAP + (_LINE * len(title.splitlines()) + _GAP if title else 0)
+    widest = max(
+        [columns * across + _GAP, *(int(font.getlength(line)) + 4 * _GAP for line in title.splitlines())]
+    )
+    sheet = Image.new("RGB", (widest, top + math.ceil(len(images) / columns) * down), "white")
+    pen = ImageDraw.Draw(sheet)
+    for number, line in enumerate(title.splitlines()):
+        pen.text((2 * _GAP, _GAP + number * _LINE), line, "black", font)
+    for index, pixels in enumerate(as_colour(images.cpu()).permute(0, 2, 3, 1).numpy()):
+        left, upper = _GAP + index % columns * across, top + index // columns * down
+        sheet.paste(Image.fromarray(pixels).resize((width, height), Image.Resampling.NEAREST), (left, upper))
+        if captions:
+            # On a strip of its own, which cuts a long caption off at the tile's edge.
+            strip = Image.new("RGB", (width, _LINE), "white")
+            ImageDraw.Draw(strip).text((_GAP, 0), captions[index], "black", font)
+            sheet.paste(strip, (left, upper + height))
     return sheet
 
 
-def save_grid(path: Path, images: Tensor) -> None:
+def save(path: Path, picture: Image.Image, **options: Any) -> None:
     with replacing(path) as file:
-        grid(images).save(
-            file, Image.registered_extensions()[path.suffix.lower()], compress_level=1, quality=95
+        picture.save(
+            file, Image.registered_extensions()[path.suffix.lower()], compress_level=1, quality=95, **options
         )
+
+
+def save_animation(path: Path, frames: Sequence[Image.Image]) -> None:
+    save(path, frames[0], save_all=True, append_images=frames[1:], duration=_FRAME_MILLISECONDS, loop=0)
+
+
+def single(image: Tensor) -> Image.Image:
+    """One C×H×W image with exactly its own pixels and channels."""
+    return from_pixels(image.permute(1, 2, 0).to("cpu", memory_format=torch.contiguous_format).numpy())
+
+
+def class_caption(names: Sequence[str], label: int) -> str:
+    """The font has few scripts, so other names are shown by their number."""
+    name = names[label]
+    return (
+        name
+        if name.isascii() and name.isprintable() and not name.isdecimal()
+        else f"class {name if name.isdecimal() else label}"
+    )

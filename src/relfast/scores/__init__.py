@@ -1,43 +1,45 @@
-"""Distances between real and generated images. Lower is better."""
+"""Distances between real and generated images."""
 
-from collections.abc import Iterable, Iterator
-from typing import Protocol
+import sys
 
-import numpy as np
 import torch
-from torch import Tensor
 
+from relfast.downloads import offline
 from relfast.errors import UserError, unknown
+from relfast.scores import inception
 from relfast.scores.frechet import FrechetDistance
+from relfast.scores.metric import Metric
 from relfast.scores.swd import SlicedWasserstein
+from relfast.scores.timm_features import TimmFeatures
 
-_PIXELS_PER_BATCH = 2**17
-
-
-class Metric(Protocol):
-    def set_reals(self, batches: Iterable[Tensor]) -> None:
-        """Each batch is uint8, N×C×H×W."""
-
-    def score(self, batches: Iterable[Tensor]) -> float: ...
+FULL_SAMPLES = 50_000  # The literature's protocol: this many, against the whole training set.
 
 
-def check_name(name: str) -> None:
-    if name not in ("auto", "swd", "none") and not (name.startswith("fd:") and name[3:]):
-        if name.lower() == "fid":
-            raise UserError("this version has no FID. Use --metric fd:inception_v3.tv_in1k, or swd")
-        raise unknown("metric", name, ("auto", "swd", "none", "fd:<timm model>"))
+def normal_name(name: str, choices: tuple[str, ...] = ("auto", "fid", "swd", "none")) -> str:
+    if name.lower() in choices:
+        return name.lower()
+    if name.startswith("fd:") and name[3:]:
+        return name
+    raise unknown("metric", name, (*choices, "fd:<timm model>"))
 
 
-def create(name: str, device: torch.device) -> Metric | None:
-    """The metric of this name, with its weights loaded."""
-    if name == "none":
-        return None
-    return SlicedWasserstein(device) if name == "swd" else FrechetDistance(name.removeprefix("fd:"), device)
-
-
-def real_batches(images: np.ndarray, count: int) -> Iterator[Tensor]:
-    """`count` of the N×H×W×C images, the same for every run. A smaller set is gone through repeatedly."""
-    indices = np.resize(np.random.default_rng(0).permutation(len(images)), count)
-    batch = max(1, _PIXELS_PER_BATCH // (images.shape[1] * images.shape[2]))
-    for start in range(0, count, batch):
-        yield torch.from_numpy(images[indices[start : start + batch]]).permute(0, 3, 1, 2)
+def create(name: str, device: torch.device, weights: str | None = None, load: bool = True) -> Metric | None:
+    """The metric of this name. "auto" is FID if its weights can be had, and otherwise says that it is swd."""
+    if name == "auto":
+        try:
+            # Only a download could tell, and one is not wanted without `load`.
+            return create("fid", device, weights, load or offline())
+        except UserError as error:
+            if weights:
+                raise
+            print(f"Scoring with swd and not FID: {error}.", file=sys.stderr)
+            name = "swd"
+    if name in ("none", "swd"):
+        if weights:
+            raise UserError(f"--metric {name} takes no --metric-weights")
+        return SlicedWasserstein(device) if name == "swd" else None
+    network = inception.Inception(device) if name == "fid" else TimmFeatures(name.removeprefix("fd:"), device)
+    metric = FrechetDistance(name, network)
+    if load:
+        metric.load(weights)
+    return metric

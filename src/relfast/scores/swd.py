@@ -5,11 +5,16 @@ that wrong brightness or contrast counts against a generator.
 """
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from relfast.data.images import Images
+from relfast.scores.metric import ImageSet, Metric
+from relfast.world import ALONE, World
 
 _SMALLEST_LEVEL, _PATCH, _PATCHES_PER_IMAGE, _DIRECTIONS = 16, 7, 32, 256
 
@@ -43,7 +48,25 @@ def _sorted(rows: Tensor) -> Tensor:
     return torch.from_numpy(np.sort(rows.numpy())) if rows.is_cpu else rows.sort().values
 
 
-class SlicedWasserstein:
+class Reference(NamedTuple):
+    deviations: list[Tensor]
+    projections: list[Tensor]
+
+
+def _projections(levels: list[Tensor], deviations: list[Tensor]) -> list[Tensor]:
+    shape = (_DIRECTIONS, levels[0][0].numel())
+    directions = F.normalize(torch.from_numpy(np.random.default_rng(0).standard_normal(shape)).to(levels[0]))
+    return [
+        _sorted(directions @ (patches / deviation).flatten(1).T)
+        for patches, deviation in zip(levels, deviations, strict=True)
+    ]
+
+
+class SlicedWasserstein(Metric):
+    """It sorts all its patches together, so every rank takes the whole of it."""
+
+    name, flops = "swd", 1e8
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
@@ -56,23 +79,17 @@ class SlicedWasserstein:
                 patches.append(_patches(level, stream))
         return [torch.cat(patches) for _, patches in levels.values()]
 
-    def _projections(self, levels: list[Tensor]) -> list[Tensor]:
-        shape = (_DIRECTIONS, levels[0][0].numel())
-        directions = F.normalize(
-            torch.from_numpy(np.random.default_rng(0).standard_normal(shape)).to(levels[0])
-        )
-        return [
-            _sorted(directions @ (patches / deviation).flatten(1).T)
-            for patches, deviation in zip(levels, self._deviations, strict=True)
-        ]
+    def reals_for(self, samples: int, images: int) -> int:
+        return samples
 
-    def set_reals(self, batches: Iterable[Tensor]) -> None:
-        levels = self._levels(batches)
+    def reference(self, images: Images, count: int, world: World = ALONE) -> Reference:
+        levels = self._levels(images.batches(count))
         # A channel that is flat in the reals is measured in grey levels.
-        self._deviations = [patches.std((0, 2, 3), keepdim=True).clamp(min=1) for patches in levels]
-        self._reals = self._projections(levels)
+        deviations = [patches.std((0, 2, 3), keepdim=True).clamp(min=1) for patches in levels]
+        return Reference(deviations, _projections(levels, deviations))
 
-    def score(self, batches: Iterable[Tensor]) -> float:
-        """The mean over levels, times 1,000. It takes as many images as `set_reals` did."""
-        pairs = zip(self._projections(self._levels(batches)), self._reals, strict=True)
+    def score(self, reference: Reference, fakes: ImageSet, count: int, world: World = ALONE) -> float:
+        """The mean over levels, times 1,000. It takes as many images as the reference did."""
+        projections = _projections(self._levels(fakes.batches(count)), reference.deviations)
+        pairs = zip(projections, reference.projections, strict=True)
         return 1000 * float(np.mean([fake.sub_(real).abs_().mean().item() for fake, real in pairs]))

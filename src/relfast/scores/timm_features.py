@@ -1,56 +1,95 @@
 """The pooled features of a pretrained timm network."""
 
-from collections.abc import Iterable, Iterator
+import pickle
+from pathlib import Path
 
+import safetensors.torch
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from safetensors import SafetensorError
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
-from relfast.downloads import offline
+from relfast.downloads import offline, sha256
 from relfast.errors import UserError, unknown
+from relfast.scores.network import Network
 
-_BATCH = {"cpu": 16, "cuda": 256}
+_DINOV2_SIZE = (224, 224)  # As it is used for scoring (Stein et al., 2023); timm's own is 518.
 
 
-def _pretrained(name: str) -> nn.Module:
+def _tensors(path: Path) -> dict[str, Tensor]:
     try:
-        import timm
-        from huggingface_hub import hf_hub_download
-    except ImportError:
-        raise UserError(f"--metric fd:{name} needs timm. Run: pip install timm") from None
-    known = timm.list_pretrained()
-    if name not in known:
-        raise unknown("timm model", name, [n for n in known if n.startswith(name)] or known, most=5)
-    repository = timm.get_pretrained_cfg(name).hf_hub_id  # type: ignore[union-attr]
-    try:
-        # Fetched here because timm would fall back on pickled weights, and ignore RELFAST_OFFLINE.
-        weights = hf_hub_download(
-            repository or f"timm/{name}", "model.safetensors", local_files_only=offline()
-        )
-    except Exception as error:  # The hub's client raises many kinds, from more than one HTTP library.
-        cause = "they are not cached, and RELFAST_OFFLINE is set" if offline() else str(error).splitlines()[0]
-        raise UserError(f"cannot get the weights of {name}: {cause}. --metric swd needs none") from None
-    with torch.random.fork_rng(devices=[]):
-        return timm.create_model(
-            name, pretrained=True, num_classes=0, pretrained_cfg_overlay={"file": weights}
-        )
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        return dict(torch.load(path, "cpu", weights_only=True))
+    except (
+        SafetensorError,
+        pickle.UnpicklingError,
+        RuntimeError,
+        EOFError,
+        ValueError,
+        TypeError,
+        LookupError,
+    ):
+        raise UserError(
+            f"{path} is not a file of weights: a .safetensors file, or a saved state dict"
+        ) from None
 
 
-class TimmFeatures:
+class TimmFeatures(Network):
     """Images are stretched to the network's own input size, bilinearly with antialiasing, in float32."""
 
     def __init__(self, name: str, device: torch.device) -> None:
-        network = _pretrained(name)
-        config: dict = network.pretrained_cfg  # type: ignore[assignment]
-        self._network = network.eval().to(device).to(memory_format=torch.channels_last)
-        self._size, self._device = config["input_size"][1:], device
+        try:
+            import timm
+        except ImportError:
+            raise UserError(f"--metric fd:{name} needs timm. Run: pip install timm") from None
+        known = timm.list_pretrained()
+        if name not in known:
+            raise unknown("timm model", name, [n for n in known if n.startswith(name)] or known, most=5)
+        self._name, self.device, is_dinov2 = name, device, "dinov2" in name
+        with torch.random.fork_rng(devices=[]):
+            network = timm.create_model(
+                name, num_classes=0, **{"dynamic_img_size": True} if is_dinov2 else {}
+            )
+        self._config: dict = network.pretrained_cfg  # type: ignore[assignment]
+        self._network = network.eval().requires_grad_(False).to(device).to(memory_format=torch.channels_last)
+        self._size = _DINOV2_SIZE if is_dinov2 else self._config["input_size"][1:]
         self._mean, self._std = (
-            255 * torch.tensor(config[k], device=device).view(3, 1, 1) for k in ("mean", "std")
+            255 * torch.tensor(self._config[k], device=device).view(3, 1, 1) for k in ("mean", "std")
         )
+        with FlopCounterMode(display=False) as counter:
+            self.width = self._features(torch.zeros(1, 3, 16, 16, device=device)).shape[1]
+        self.flops = counter.get_total_flops()
 
-    @torch.no_grad()
-    def __call__(self, batches: Iterable[Tensor]) -> Iterator[Tensor]:
-        for batch in batches:
-            for images in batch.to(self._device).split(_BATCH[self._device.type]):
-                x = ((images - self._mean) / self._std).contiguous(memory_format=torch.channels_last)
-                yield self._network(F.interpolate(x, self._size, mode="bilinear", antialias=True))
+    def _downloaded(self) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        repository = self._config.get("hf_hub_id") or f"timm/{self._name}"
+        try:
+            # Fetched here because timm would fall back on pickled weights, and ignore RELFAST_OFFLINE.
+            return Path(hf_hub_download(repository, "model.safetensors", local_files_only=offline()))
+        except Exception as error:  # The hub's client raises many kinds, from more than one HTTP library.
+            cause = (
+                "they are not cached, and RELFAST_OFFLINE is set" if offline() else str(error).splitlines()[0]
+            )
+            raise UserError(
+                f"cannot get the weights of {self._name}: {cause}. "
+                "--metric-weights takes a file, and swd needs none"
+            ) from None
+
+    def load(self, weights: Path | None) -> str:
+        path = weights or self._downloaded()
+        tensors = _tensors(path)
+        try:
+            # A file may also hold the classifier, which is not wanted.
+            missing = self._network.load_state_dict(tensors, strict=False).missing_keys
+        except RuntimeError:
+            raise UserError(f"{path} does not hold the weights of {self._name}: the shapes differ") from None
+        if missing:
+            raise UserError(f"{path} does not hold the weights of {self._name}: it has no {missing[0]}")
+        return sha256(path)
+
+    def _features(self, images: Tensor) -> Tensor:
+        x = ((images - self._mean) / self._std).contiguous(memory_format=torch.channels_last)
+        return self._network(F.interpolate(x, self._size, mode="bilinear", antialias=True))

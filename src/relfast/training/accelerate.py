@@ -2,76 +2,110 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from relfast.errors import UserError
 from relfast.training.step import Step
 
-_WARM_UP_STEPS = 3
+_WARM_UP_CALLS = 3
 
 
-def _compiled(function: Callable[..., Any], *example: Tensor) -> Callable[..., Any]:
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_flatten(tree)[0] if leaf is not None]
+
+
+def _filler(like: Any) -> Callable[[Any], Any]:
+    """The inverse of `_tensors`, for trees that have this one's form."""
+    leaves, form = tree_flatten(like)
+    present = [leaf is not None for leaf in leaves]
+
+    def fill(tensors: Any) -> Any:
+        stream = iter(tensors)
+        return tree_unflatten([next(stream) if there else None for there in present], form)
+
+    return fill
+
+
+def _compiled(function: Callable[..., Any], example: tuple[Any, ...]) -> Callable[..., Any]:
     # torch.compile refuses code that reads or differentiates autograd's graph. A trace of that code
     # is a flat list of operations, backward passes included, and it takes that whole.
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    traced = make_fx(lambda *inputs: function(*inputs))(*example)
+    fillers = [_filler(example)]
+
+    def flat(*tensors: Tensor) -> list[Tensor]:
+        result = function(*fillers[0](tensors))
+        fillers.append(_filler(result))
+        return _tensors(result)
+
+    traced = make_fx(flat)(*_tensors(example))
     traced.graph.eliminate_dead_code()
     traced.recompile()
     compiled = torch.compile(traced, fullgraph=True, dynamic=False)
-    with torch.no_grad():
-        compiled(*example)
-    return compiled
+    return lambda *inputs: fillers[1](compiled(*_tensors(inputs)))
 
 
 def compile_step(step: Step) -> bool:
-    """Compile both gradients. Where the compiler cannot work, say so and leave the step as it is."""
+    """Compile the gradients. Where the compiler cannot work, say so and leave the step as it is."""
     from torch._dynamo.exc import BackendCompilerFailed
     from torch._inductor.exc import TritonMissing
 
-    # Drawing real examples would move the step's place in its data.
-    r, count = step.recipe, step.recipe.batch_size * step.recipe.pack
-    images = torch.zeros(
-        count, r.size.height, r.size.width, r.channels, dtype=torch.uint8, device=step.device
-    )
-    noise, mix = (
-        torch.zeros(count, r.noise, device=step.device),
-        torch.zeros(r.batch_size, device=step.device),
-    )
+    functions: dict[str, Callable[..., Any]] = {}
+
+    def differentiate(role: Any, *inputs: Any) -> Any:
+        if role not in functions:
+            functions[role] = _compiled(partial(step.gradients, role), inputs)
+        return functions[role](*inputs)
+
+    step.differentiate = differentiate
     try:
-        critic = _compiled(step.critic_gradients, images.permute(0, 3, 1, 2), noise, mix)
-        generator = _compiled(step.generator_gradients, images.permute(0, 3, 1, 2), noise)
+        with step.rehearsal():
+            step.seek(0)
+            step()
     except (BackendCompilerFailed, TritonMissing) as error:
-        cause = str(getattr(error, "inner_exception", error)).strip().splitlines()[0]
+        if step.world.size > 1:
+            raise UserError(f"torch.compile failed: {_cause(error)}. Add --compile off") from None
         logging.getLogger("relfast").warning(
-            "relfast: training without torch.compile, which failed: %s", cause
+            "relfast: training without torch.compile, which failed: %s", _cause(error)
         )
+        step.differentiate = step.gradients
         return False
-    step.critic_gradients, step.generator_gradients = critic, generator
     return True
 
 
-def _captured(step: Step) -> Callable[[], None]:
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    graph.register_generator_state(step.random)
-    with step.rehearsal():
-        # cuDNN tries its algorithms, and libraries make their workspaces, on the stream that will capture.
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            for number in range(_WARM_UP_STEPS):
-                step.seek(number)
-                step()
-        torch.cuda.current_stream().wait_stream(stream)
-        with torch.cuda.graph(graph, stream=stream):
-            step()
-    return graph.replay
+def _cause(error: Exception) -> str:
+    return str(getattr(error, "inner_exception", error)).strip().splitlines()[0]
+
+
+def capture(graph: torch.cuda.CUDAGraph, work: Callable[[], object], prepare: Callable[[int], None]) -> None:
+    """Record `work` in the graph, after some calls that are not recorded, each after `prepare`."""
+    # cuDNN tries its algorithms, and libraries make their workspaces, on the stream that will capture.
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for number in range(_WARM_UP_CALLS):
+            prepare(number)
+            work()
+    torch.cuda.current_stream().wait_stream(stream)
+    # The loaders' threads and NCCL's go on calling CUDA meanwhile.
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        work()
 
 
 def runner(step: Step) -> Callable[[int], None]:
     """A function that takes the step with a given number: on a GPU, as one graph."""
-    launch = _captured(step) if step.device.type == "cuda" else step
+    launch: Callable[[], None] = step
+    if step.device.type == "cuda":
+        graph = torch.cuda.CUDAGraph()
+        graph.register_generator_state(step.random)
+        with step.rehearsal():
+            capture(graph, step, step.seek)
+        launch = graph.replay
 
     def run(number: int) -> None:
         step.seek(number)

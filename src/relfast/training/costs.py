@@ -3,13 +3,14 @@
 They come from the networks' shapes and never from a clock, so the same command makes the same choices.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from relfast import hardware, models
+from relfast import hardware, models, settings
 from relfast.config import Config, Recipe
 from relfast.errors import UserError
 from relfast.models.architecture import Architecture
@@ -17,11 +18,10 @@ from relfast.names import LOSSES
 
 # Passes of the critic in its update: forward, input gradient, tangent and weight gradient, by batch.
 _CRITIC_PASSES = {None: 6, "r1": 7, "r1r2": 8, "gp": 10}
-_SCORE_FLOPS = {"swd": 1e8, "fd": 4e9, "none": 0}  # For one image; a ResNet-18 stands for any network.
-_TRAINING_PER_SCORING = 8
 
 # docs/speed.md has the measurements behind the CPU's figures. The GPU's are estimates.
-_FLOPS_PER_SECOND = {"cpu": 3e11, "cuda": 3e13}
+FLOPS_PER_SECOND = {"cpu": 3e11, "cuda": 3e13}
+_SHORTEST_STEP = {"cpu": 2e-3, "cuda": 5e-4}
 _COMPILE_SECONDS = {"cpu": 25, "cuda": 60}
 _COMPILE_GAINS = {"cpu": (0.02, 0.1), "cuda": (0.3, 0.3)}  # For other steps, and for closed-form ones.
 
@@ -50,53 +50,60 @@ def _cost(network: nn.Module, x: Tensor) -> Cost:
     return Cost(flops, activations, sum(parameter.numel() for parameter in network.parameters()))
 
 
-def network_costs(a: Architecture) -> tuple[Cost, Cost]:
-    """The generator's and the critic's. Nothing is allocated, however large they are."""
+@functools.cache
+def _network_costs(a: Architecture) -> tuple[Cost, Cost]:
     with torch.device("meta"):
         images = torch.empty(2, a.channels * a.pack, a.size.height, a.size.width)
-        return _cost(models.build_generator(a), torch.empty(2, a.noise)), _cost(
-            models.build_critic(a), images
-        )
+        generator = _cost(models.build_generator(a), torch.empty(2, a.latent))
+        return generator, _cost(models.build_critic(a), images)
+
+
+def network_costs(a: Architecture) -> tuple[Cost, Cost]:
+    """The generator's and the critic's. Nothing is allocated, however large they are."""
+    return _network_costs(Architecture(**{name: getattr(a, name) for name in settings.names(Architecture)}))
 
 
 def step_flops(recipe: Recipe) -> int:
-    """The arithmetic of the closed-form step: the least that the paper's algorithm needs."""
+    """The arithmetic of the closed-form step: the least that its algorithm needs."""
     generator, critic = network_costs(recipe)
-    plain = recipe.base_loss in LOSSES and LOSSES[recipe.base_loss].form == "plain"
     critic_update = _CRITIC_PASSES[recipe.penalty] * critic.flops + recipe.pack * generator.flops
+    if recipe.updates == "one-pass":
+        return recipe.batch_size * (critic_update + 2 * recipe.pack * generator.flops)
+    plain = recipe.base_loss in LOSSES and LOSSES[recipe.base_loss].form == "plain"
     generator_update = (2 if plain else 3) * critic.flops + 3 * recipe.pack * generator.flops
     return recipe.batch_size * (
         recipe.critic_updates * critic_update + recipe.generator_updates * generator_update
     )
 
 
-def eval_interval(config: Config) -> int:
-    """A round number of steps at which scoring stays a small part of the run."""
-    scoring = config.eval_samples * (
-        network_costs(config)[0].flops + _SCORE_FLOPS[config.metric.split(":")[0]]
-    )
-    unit = 500 if config.device == "cpu" else 5000
-    return unit * math.ceil(_TRAINING_PER_SCORING * scoring / step_flops(config) / unit)
+def step_seconds(config: Config) -> float:
+    device = torch.device(config.device).type
+    return max(step_flops(config) / FLOPS_PER_SECOND[device], _SHORTEST_STEP[device])
+
+
+def run_seconds(config: Config) -> float:
+    return min((config.steps or math.inf) * step_seconds(config), config.max_seconds or math.inf)
 
 
 def is_worth_compiling(config: Config) -> bool:
     device = torch.device(config.device).type
-    seconds = config.steps * step_flops(config) / _FLOPS_PER_SECOND[device] if config.steps else math.inf
     closed_form = config.penalty is not None and config.critic_norm != "batch" and config.activation == "relu"
-    gain = _COMPILE_GAINS[device][closed_form]
-    return gain * min(seconds, config.max_seconds or math.inf) > _COMPILE_SECONDS[device]
+    return _COMPILE_GAINS[device][closed_form] * run_seconds(config) > _COMPILE_SECONDS[device]
 
 
-def check_memory(config: Config, images: int) -> None:
+def check_memory(config: Config, images: int, ranks: int) -> None:
     """Refuse what certainly cannot fit. These are lower bounds."""
     generator, critic = network_costs(config)
     width, height = config.size
-    activations = config.batch_size * (2 * critic.activations + config.pack * generator.activations)
+    samples = min(config.batch_size // ranks, config.micro_batch or config.batch_size)
+    activations = samples * (2 * critic.activations + config.pack * generator.activations)
+    held = images if config.loader == "resident" else 0
     needs = {
-        "the images: use fewer, or a lower --size": images * width * height * config.channels,
+        "the images: use --loader cache": held * width * height * config.channels,
         "the networks: lower --generator-width or --critic-width": 18
         * (generator.parameters + critic.parameters),
-        "a batch: lower --batch-size": activations * (2 if config.precision == "bf16" else 4),
+        "a batch: lower --batch-size, or split it with --micro-batch": activations
+        * (4 if config.precision == "fp32" else 2),
     }
     total, memory = sum(needs.values()), hardware.memory(torch.device(config.device))
     if total > memory:

@@ -1,13 +1,14 @@
 """Shows a run's progress: a bar on a terminal, and plain lines anywhere else."""
 
+import sys
 import time
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from relfast.config import Config
+from relfast.progress import SECONDS_BETWEEN_LINES
 
-_SECONDS_BETWEEN_LINES = 30
 _SECONDS_BEFORE_ESTIMATE = 2
 
 
@@ -36,7 +37,7 @@ class Display:
             expand=True,
         )
         self._task = self._bar.add_task("starting", total=1)
-        self._on_terminal = console.is_interactive
+        self._on_terminal = console.is_interactive and sys.stdout is not None
 
     def __enter__(self) -> "Display":
         if self._on_terminal:
@@ -65,6 +66,6 @@ class Display:
             print(f"This will take about {duration(left)} of training.", flush=True)
         if self._on_terminal:
             self._bar.update(self._task, completed=seconds / (seconds + left), description=text)
-        elif score is not None or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+        elif score is not None or time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             print(text, flush=True)

@@ -8,7 +8,7 @@ from relfast import reference
 from relfast.feed import Feed
 
 LENGTH = 100
-_LOSSES = ("loss_d", "loss_g", "penalty")
+_LOSSES = ("loss_d", "loss_g", "penalty", "gradient_norm")
 
 
 class History:
@@ -22,7 +22,8 @@ class History:
         self._slots.seek(step)
 
     def record(self, loss_d: Tensor, loss_g: Tensor, penalty: Tensor, real: Tensor, fake: Tensor) -> None:
-        row = torch.cat([loss_d[None], loss_g[None], penalty[None], real, fake])
+        """`penalty` is the penalty and the mean norm of the gradient that it was taken on."""
+        row = torch.cat([loss_d[None], loss_g[None], penalty, real, fake])
         self.rows.index_copy_(0, self._slots.next(), row.float()[None])
 
     def summary(self, done: int, steps: int) -> dict[str, float]:

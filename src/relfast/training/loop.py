@@ -1,6 +1,7 @@
 """Takes steps until a limit or a signal, and decides when to log, score and save."""
 
 import contextlib
+import math
 import signal
 import threading
 import time
@@ -10,12 +11,14 @@ import torch
 
 from relfast.config import Config
 from relfast.errors import DivergedError
-from relfast.runs.folder import Progress
+from relfast.runs.checkpoints import Progress
 from relfast.training.display import Display
 from relfast.training.recorder import Recorder
+from relfast.training.scoring import Scorer
 from relfast.training.step import Step
 
 _SECONDS_BETWEEN_SAVES = 120
+_STEPS_BETWEEN_AGREEMENTS = 8
 _MOST_SKIPPED = 20  # Steps in a row with a skipped update.
 
 
@@ -39,22 +42,34 @@ def _stop_signals() -> Iterator[list[int]]:
 
 
 class Loop:
+    """Every rank runs this, and all make the same decisions."""
+
     def __init__(
-        self, config: Config, step: Step, recorder: Recorder, progress: Progress, started: float
+        self,
+        config: Config,
+        step: Step,
+        scorer: Scorer,
+        recorder: Recorder | None,
+        progress: Progress,
+        started: float,
     ) -> None:
         """`started` is when this process began its work, by `time.monotonic`."""
-        self._config, self._step, self._recorder, self._progress = config, step, recorder, progress
+        self._config, self._step, self._progress = config, step, progress
+        self._scorer, self._recorder = scorer, recorder
         self._wall_origin = started - progress.wall_seconds
-        self._saved = time.monotonic()
+        self._saved, self._overdue, self._signal = time.monotonic(), False, 0
+        lines = recorder.log.all.recent if recorder else ()
+        self._score = step.world.from_first(lambda: lines[-1].get("score") if lines else None)
+
+    def _at_limit(self) -> bool:
+        config, progress = self._config, self._progress
+        return progress.step >= (config.steps or math.inf) or progress.train_seconds >= (
+            config.max_seconds or math.inf
+        )
 
     def finished(self) -> bool:
-        config, progress, lines = self._config, self._progress, self._recorder.log.lines
-        score = lines[-1].get("score") if lines else None
-        return (
-            (config.steps is not None and progress.step >= config.steps)
-            or (config.max_seconds is not None and progress.train_seconds >= config.max_seconds)
-            or (config.target_score is not None and score is not None and score <= config.target_score)
-        )
+        target = self._config.target_score
+        return self._at_limit() or (target is not None and self._score is not None and self._score <= target)
 
     def _stamped(self) -> Progress:
         self._progress.wall_seconds = time.monotonic() - self._wall_origin
@@ -79,10 +94,15 @@ class Loop:
     def _due(self) -> tuple[bool, bool, bool]:
         """Whether this step is to be logged, scored and saved."""
         config, done = self._config, self._progress.step
-        scored = done == 1 or done % config.eval_every == 0 or self.finished()
-        overdue = time.monotonic() - self._saved > _SECONDS_BETWEEN_SAVES
+        scored = done == 1 or done % config.eval_every == 0 or self._at_limit()
         asked = config.checkpoint_every is not None and done % config.checkpoint_every == 0
-        return scored or done % config.log_every == 0, scored, overdue or asked
+        return scored or done % config.log_every == 0, scored, self._overdue or asked
+
+    def _agree(self, seconds: float, signals: list[int]) -> None:
+        """Clocks and signals differ from rank to rank."""
+        overdue = time.monotonic() - self._saved > _SECONDS_BETWEEN_SAVES
+        seconds, late, received = self._step.world.most(seconds, overdue, signals[0] if signals else 0)
+        self._progress.train_seconds, self._overdue, self._signal = seconds, bool(late), int(received)
 
     def _train(self, take_step: Callable[[int], None], display: Display, signals: list[int]) -> None:
         """Take steps until there is something else to do."""
@@ -91,39 +111,40 @@ class Loop:
         while True:
             take_step(progress.step)
             progress.step += 1
-            progress.train_seconds = time.perf_counter() - origin
-            if signals or any(self._due()):
+            if self._step.world.size == 1 or progress.step % _STEPS_BETWEEN_AGREEMENTS == 0:
+                self._agree(time.perf_counter() - origin, signals)
+                if device.type == "cpu":  # A GPU is still behind the host here.
+                    display.update(progress.step, progress.train_seconds)
+            if self._signal or any(self._due()):
                 break
-            if device.type == "cpu":  # A GPU is still behind the host here.
-                display.update(progress.step, progress.train_seconds)
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-            progress.train_seconds = time.perf_counter() - origin
+        torch.get_device_module(device).synchronize()
+        self._agree(time.perf_counter() - origin, signals)
 
-    def _record(self) -> float | None:
-        """Returns the score, if one was due."""
+    def _record(self) -> None:
         done, recorder = self._progress.step, self._recorder
         logged, scored, saved = self._due()
-        score = recorder.score(done) if scored else {}
-        if logged:
+        score = self._scorer.score(done, self._at_limit()) if scored else None
+        self._score = score["score"] if score else None
+        if recorder and logged:
             recorder.write_line(self._stamped(), score)
-        if not self.finished():  # A finished run gets the final save.
+        if recorder and not (self.finished() or self._signal):  # Those get the final save.
             if saved:
                 recorder.save(self._stamped())
-                self._saved = time.monotonic()
             elif scored:
                 recorder.draw(done)
-        return score.get("score")
+        if saved:
+            self._saved, self._overdue = time.monotonic(), False
 
     def run(self, take_step: Callable[[int], None]) -> int | None:
         """Returns the signal that stopped the run, if one did."""
         progress = self._progress
         display = Display(self._config, self._step.images_per_step, progress.step, progress.train_seconds)
         with _stop_signals() as signals, display:
-            while not (self.finished() or signals):
+            while not (self.finished() or self._signal):
                 self._train(take_step, display, signals)
                 self._check_health(take_step)
-                score = self._record()
-                display.update(progress.step, progress.train_seconds, score)
-            self._recorder.save(self._stamped(), final=True)
-        return None if self.finished() else signals[0]
+                self._record()
+                display.update(progress.step, progress.train_seconds, self._score)
+            if self._recorder:
+                self._recorder.save(self._stamped(), final=True)
+        return None if self.finished() else self._signal

@@ -1,27 +1,40 @@
-"""Turns flags, a preset, the data and the machine into one run's settings. It writes nothing."""
+"""Turns flags, a preset, the data and the machine into one run's settings. It writes only to the cache."""
 
 import dataclasses
+import importlib.util
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
+import torch
 
 from relfast import hardware, presets, scores, settings
 from relfast.config import Config, Recipe, normal_loss
-from relfast.data.sources import Source, fingerprint, open_source
+from relfast.data import loaders
+from relfast.data.images import Images
+from relfast.data.prepare import prepare
+from relfast.data.source import Source
+from relfast.data.sources import open_source
 from relfast.errors import UserError
-from relfast.runs.folder import RunFolder
-from relfast.training import costs
+from relfast.models.architecture import Architecture
+from relfast.runs import origin
+from relfast.runs.folder import Record, RunFolder
+from relfast.scores.metric import Metric
+from relfast.training import costs, scoring
+from relfast.world import ALONE, World
 
 _LIMITS = ("steps", "max_seconds", "target_score")
+_FINE_TUNING_WARM_UP = (
+    200  # Adam's first steps are full-sized whatever the gradient, and would undo training.
+)
 
 
 class Plan(NamedTuple):
     config: Config
-    source: Source
-    images: np.ndarray
-    fingerprint: str
-    continues: tuple[Config, str] | None  # What the folder held.
+    images: Images
+    report: list[str]
+    metric: Metric | None
+    continues: Record | None  # What the folder held.
 
 
 def _checked(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,72 +43,138 @@ def _checked(flags: Mapping[str, Any]) -> dict[str, Any]:
     for field in dataclasses.fields(Config):
         if field.name in given:
             settings.check_value(field, given[field.name])
-    if "loss" in given:
-        given["loss"] = normal_loss(given["loss"])
+    for name, normal in {"loss": normal_loss, "metric": scores.normal_name}.items():
+        if name in given:
+            given[name] = normal(given[name])  # type: ignore[operator]
+    for name in given.keys() & {"init_from", "metric_weights"}:
+        given[name] = str(Path(given[name]).expanduser().absolute())
     presets.check_name(given.get("preset", "fast"))
-    scores.check_name(given.get("metric", "auto"))
     hardware.choose_device(given.get("device", "auto"))
     return given
 
 
-def _new(given: Mapping[str, Any], source: Source) -> Config:
-    device = hardware.choose_device(given.get("device", "auto"))
-    situation = presets.Situation(given, device, source.size, source.name == "demo")
-    values = {"channels": source.channels, **presets.PRESETS[given.get("preset", "fast")](situation)}
-    if "max_seconds" in given:
-        del values["steps"]
-    values |= {**given, "data": source.name, "device": str(device)}
-    if values.get("precision", "auto") == "auto":
-        values["precision"] = "bf16" if hardware.has_bfloat16(device) else "fp32"
-    if values.get("metric", "auto") == "auto":
-        values["metric"] = "swd"
-    if values["metric"].startswith("fd:") and device.type == "cuda":
-        values.setdefault("eval_samples", 10_000)
-    config = Config(**values)
-    return (
-        config
-        if "eval_every" in given
-        else dataclasses.replace(config, eval_every=costs.eval_interval(config))
+def _differences(given: Mapping[str, Any], old: Config, kind: type) -> str:
+    return " and ".join(
+        f"{settings.flag(name)} {getattr(old, name)}, not {value}"
+        for name, value in given.items()
+        if name in settings.names(kind) and value not in ("auto", getattr(old, name))
     )
 
 
+def _inherited(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that come with another run's networks."""
+    path = Path(given["init_from"])
+    if path.is_file():
+        raise UserError(f"--init-from takes a run's folder, as it needs the critic too. {path} is a file")
+    _, (old, *_) = RunFolder.existing(path)
+    if differences := _differences(given, old, Architecture):
+        raise UserError(f"{path} has networks made with {differences}, and --init-from cannot change that")
+    shapes = {name: getattr(old, name) for name in settings.names(Architecture) if name != "classes"}
+    return shapes | {"warm_up": _FINE_TUNING_WARM_UP}
+
+
+def _new(given: Mapping[str, Any], source: Source, ranks: int) -> Config:
+    device = hardware.choose_device(given.get("device", "auto"))
+    situation = presets.Situation(given, device, source.size, source.count, source.name == "demo", ranks)
+    values = {"channels": source.channels, **presets.PRESETS[given.get("preset", "fast")](situation)}
+    if "max_seconds" in given:
+        del values["steps"]
+    values |= {**given, "device": str(device)}
+    if values.get("precision", "auto") == "auto":
+        values["precision"] = "bf16" if hardware.has_bfloat16(device) else "fp32"
+    if values.get("metric", "auto") == "auto" and source.name == "demo":
+        values["metric"] = "swd"
+    return Config(**values)
+
+
 def _continued(given: Mapping[str, Any], old: Config, folder: RunFolder) -> Config:
-    fixed = settings.names(Recipe)
-    differences = [
-        f"{settings.flag(name)} {getattr(old, name)}, not {value}"
-        for name, value in given.items()
-        if name in fixed and value not in ("auto", getattr(old, name))
-    ]
-    if differences:
-        raise UserError(f"{folder.path} was trained with {' and '.join(differences)}. Choose a new --out")
-    changes = {name: value for name, value in given.items() if name not in fixed}
+    if differences := _differences(given, old, Recipe):
+        raise UserError(
+            f"{folder.path} was trained with {differences}. "
+            f"Choose a new --out, and add --init-from {folder.path} to keep its weights"
+        )
+    changes = {name: value for name, value in given.items() if name not in settings.names(Recipe)}
     if "steps" in given or "max_seconds" in given:
         # An old limit that has been reached must not keep the run from being extended.
         changes = dict.fromkeys(_LIMITS) | changes
-    device = given.get("device", old.device if old.device in hardware.devices() else "auto")
-    changes["device"] = str(hardware.choose_device(device))
-    return dataclasses.replace(old, **changes)
+    if "target_score" in given and old.full_score == "off":
+        changes.setdefault("full_score", "auto")
+    device = hardware.choose_device(
+        given.get("device", old.device if old.device in hardware.devices() else "auto")
+    )
+    if device.type != torch.device(old.device).type or (old.loader == "dali" and not loaders.has_dali()):
+        changes = {"loader": "auto", "compile": "auto"} | changes
+    return dataclasses.replace(old, **changes | {"device": str(device)})
 
 
-def make(flags: Mapping[str, Any], folder: RunFolder | None) -> Plan:
-    """`flags` holds only the settings that the user gave."""
-    given = _checked(flags)
-    found = folder.read() if folder else None
-    if folder and found:
-        config = _continued(given, found[0], folder)
-        source = open_source(config.data)
-        config = dataclasses.replace(config, data=source.name)
-    else:
-        source = open_source(given.get("data", "demo"))
-        config = _new(given, source)
-    costs.check_memory(config, source.count)
+def _metric(config: Config, world: World, load: bool) -> Metric | None:
+    def create(name: str) -> Metric | None:
+        return scores.create(name, torch.device(config.device), config.metric_weights, load)
+
+    # The first rank decides what "auto" is, and fills the cache for the others.
+    first = create(config.metric) if world.is_first else None
+    name = world.from_first(lambda: first.name if first else "none")
+    return first if world.is_first else create(name)
+
+
+def _fitted(config: Config, source: Source, metric: Metric | None, chosen: set[str], ranks: int) -> Config:
+    """With every "auto" decided. `chosen` names the settings that are not to be worked out."""
+    device = torch.device(config.device)
+    pixels = source.count * config.size.width * config.size.height
+
+    def changed(**values: Any) -> Config:
+        return dataclasses.replace(config, **values)
+
+    config = changed(data=source.name, metric=metric.name if metric else "none")
+    config = changed(loader=loaders.choose(config.loader, pixels, config.channels, source.is_files, device))
+    costs.check_memory(config, source.count, ranks)
+    if "eval_samples" not in chosen:
+        config = changed(eval_samples=scoring.quick_samples(metric, device))
+    if "eval_every" not in chosen:
+        config = changed(eval_every=scoring.interval(config, metric))
+    if config.full_score == "auto":
+        config = changed(full_score="on" if scoring.takes_full_score(config, metric, source.count) else "off")
     if config.compile == "auto":
-        config = dataclasses.replace(config, compile="on" if costs.is_worth_compiling(config) else "off")
-    images = source.images(config.size, config.channels)
-    digest = fingerprint(images)
-    if folder and found and digest != found[1]:
-        raise UserError(
-            f"{folder.path} was trained on other images than those now in {source.name}. "
-            "Give the first ones with --data, or choose a new --out"
-        )
-    return Plan(config, source, images, digest, found)
+        config = changed(compile="on" if costs.is_worth_compiling(config) else "off")
+    return config
+
+
+def _check_machine(config: Config, world: World) -> None:
+    if config.batch_size % world.size:
+        raise UserError(f"--batch-size {config.batch_size} cannot be shared equally among {world.size} ranks")
+    if config.tensorboard == "on" and not importlib.util.find_spec("tensorboard"):
+        raise UserError("--tensorboard needs TensorBoard. Run: pip install tensorboard")
+
+
+def make(
+    flags: Mapping[str, Any], folder: RunFolder | None, world: World = ALONE, dry_run: bool = False
+) -> Plan:
+    """`flags` holds only the settings that the user gave. A dry run caches and downloads nothing."""
+    given = _checked(flags)
+    found = world.from_first(lambda: folder.read() if folder else None)
+    if folder and found:
+        config = _continued(given, found.config, folder)
+        source = origin.find(folder, found, given.get("data"), not dry_run)
+    else:
+        if "init_from" in given:
+            given = world.from_first(lambda: _inherited(given)) | given
+        source = open_source(given.get("data", "demo"), not dry_run)
+        config = _new(given, source, world.size)
+    _check_machine(config, world)
+    metric = _metric(config, world, load=not dry_run)
+    config = _fitted(config, source, metric, set(settings.names(Config) if found else given), world.size)
+
+    images, report = prepare(
+        source, config.size, config.channels, config.conditional == "on", config.loader != "dali"
+    )
+    config = dataclasses.replace(config, classes=len(images.classes))
+    if folder and found:
+        origin.check(folder, found, source, images)
+    mine = settings.to_json(config, Recipe), images.fingerprint
+    if world.from_first(lambda: mine) != mine:
+        raise UserError(f"rank {world.rank} has other images, flags or hardware than rank 0")
+    # The rest decides which calls the ranks make together, so the first rank's choices hold.
+    shared = world.from_first(
+        lambda: {name: getattr(config, name) for name in ("eval_every", "full_score", "compile")}
+    )
+    return Plan(dataclasses.replace(config, **shared), images, report, metric, found)

@@ -1,22 +1,27 @@
-"""Everything that a run writes as it goes: the log, scores, pictures and saves."""
+"""Everything that a run writes as it goes: the log, pictures and saves. Only the first rank has one."""
 
+import contextlib
+import math
 import time
+from collections.abc import Callable
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from relfast import scores
 from relfast.config import Config
+from relfast.data.images import Images
 from relfast.models.sampler import Sampler
-from relfast.runs import files, generator_file
-from relfast.runs.folder import Progress, RunFolder
-from relfast.runs.log import Line, Log
-from relfast.runs.pictures import save_grid
+from relfast.runs import files, generator_file, pictures
+from relfast.runs.checkpoints import Progress
+from relfast.runs.folder import RunFolder
+from relfast.runs.log import Line, Log, quick_score
+from relfast.scores import nearest
+from relfast.training.advice import Adviser
 from relfast.training.step import Step
 
-_GRID_PIXELS = 2**22
-_GRID_SEED, _SCORE_SEED = 0, 1
-_SECONDS_BETWEEN_CURVES = 60
+_GRID_PIXELS, _GRID_SEED = 2**22, 0
+_SECONDS_BETWEEN_CURVES = 30
 
 
 class Recorder:
@@ -25,65 +30,84 @@ class Recorder:
         config: Config,
         folder: RunFolder,
         step: Step,
-        images: np.ndarray,
-        metric: scores.Metric | None,
+        images: Images,
+        sampler: Callable[[int], Sampler],
         done: int,
     ) -> None:
-        self._config, self._folder, self._step, self._metric = config, folder, step, metric
-        self.log = Log(folder.metrics, done)
-        self._sampler, self._sampler_step = Sampler(config).to(step.device), -1
-        self._best = files.load_tensors(folder.best)[1]["score"] if folder.best.exists() else float("inf")
+        self._config, self._folder, self._step, self._sampler = config, folder, step, sampler
+        self.log, self._adviser = Log(folder.metrics, done), Adviser(config)
+        self._curves_drawn, self._best = time.monotonic(), math.inf
+        # It may come from steps after the last save. A damaged one is replaced at the next score.
+        with contextlib.suppress(FileNotFoundError, files.DamagedError):
+            self._best = quick_score(files.load_tensors(folder.best)[1])
         self._grid = min(64, _GRID_PIXELS // (config.size.width * config.size.height))
-        self._curves_drawn = time.monotonic()
-        save_grid(folder.reals, torch.cat([*scores.real_batches(images, min(self._grid, len(images)))]))
-        # The reals wait for the first score, so that they do not delay the first step.
-        self._unread_reals: np.ndarray | None = images
+        self._names = list(images.classes)
 
-    def sampler(self, done: int) -> Sampler:
-        if done != self._sampler_step:
-            self._sampler.adopt(self._step.sampling_weights())
-            self._sampler_step = done
-        return self._sampler
+        shown = min(self._grid, images.count)
+        reals = torch.cat(list(images.batches(shown)))
+        labels = images.labels[images.chosen(shown)].tolist() if self._names else []
+        pictures.save(folder.reals, pictures.grid(reals, captions=self._captions(labels)))
+        self._real_spacing = nearest.spacing(reals) if shown > 1 else 0.0
 
-    def score(self, done: int) -> Line:
-        """What a scored step adds to its line."""
-        if not self._metric:
-            return {}
-        config, sampler = self._config, self.sampler(done)
-        if self._unread_reals is not None:
-            self._metric.set_reals(scores.real_batches(self._unread_reals, config.eval_samples))
-            self._unread_reals = None
-        score = self._metric.score(sampler.batches(config.eval_samples, _SCORE_SEED))
-        result = {"metric": config.metric, "score": score, "score_samples": config.eval_samples}
-        if score < self._best:
-            self._best = score
-            generator_file.save(self._folder.best, sampler, step=done, **result)
-        return result
+        self._board = None
+        if config.tensorboard == "on":
+            from torch.utils.tensorboard import SummaryWriter
 
-    def write_line(self, progress: Progress, score: Line) -> None:
-        self.log.append(
-            {
-                "step": progress.step,
-                "images": progress.step * self._step.images_per_step,
-                "train_seconds": round(progress.train_seconds, 3),
-                "wall_seconds": round(progress.wall_seconds, 3),
-                **self._step.history.summary(progress.step, self._config.log_every),
-                "skipped_updates": self._step.skipped_updates(progress.step),
-                **score,
-            }
-        )
+            self._board = SummaryWriter(str(folder.tensorboard), purge_step=done + 1)
+
+    def _captions(self, labels: list[int]) -> list[str]:
+        return [pictures.class_caption(self._names, label) for label in labels]
+
+    def _samples(self, done: int) -> tuple[Tensor, list[int]]:
+        """From fixed noise. Classes take turns, so that a rare one is seen too."""
+        sampler = self._sampler(done)
+        if not self._names:
+            return sampler.sample(self._grid, _GRID_SEED), []
+        noise = torch.cat([noise for noise, _ in sampler.inputs(self._grid, _GRID_SEED)])
+        labels = torch.arange(self._grid, device=noise.device) * len(self._names) // self._grid
+        return sampler.draw(noise, labels), labels.tolist()
+
+    def write_line(self, progress: Progress, score: Line | None) -> None:
+        """`score` is None between scored steps, and empty where the run has no metric."""
+        done = progress.step
+        line = {
+            "step": done,
+            "images": done * self._step.images_per_step,
+            "train_seconds": round(progress.train_seconds, 3),
+            "wall_seconds": round(progress.wall_seconds, 3),
+            **self._step.history.summary(done, self._config.log_every),
+            "skipped_updates": self._step.skipped_updates(done),
+            **(score or {}),
+        }
+        if score is not None and self._real_spacing > 1e-3:
+            line["variety"] = nearest.spacing(self._samples(done)[0]) / self._real_spacing
+        self.log.append(line)
+        if score and quick_score(score) < self._best:
+            self._best = quick_score(score)
+            generator_file.save(self._folder.best, self._sampler(done), step=done, **score)
+        for advice in self._adviser.news(self.log):
+            print(advice, flush=True)
+        for name, value in line.items():
+            if self._board and isinstance(value, float):
+                self._board.add_scalar(name, value, done)
 
     def draw(self, done: int, final: bool = False) -> None:
-        save_grid(self._folder.grid(done), self.sampler(done).sample(self._grid, _GRID_SEED))
+        samples, labels = self._samples(done)
+        grid = pictures.grid(samples, captions=self._captions(labels))
+        pictures.save(self._folder.grid(done), grid)
+        if self._board:
+            self._board.add_image("samples", np.asarray(grid), done, dataformats="HWC")
+            self._board.flush()
         if final or time.monotonic() - self._curves_drawn > _SECONDS_BETWEEN_CURVES:
             from relfast.runs.curves import save_curves  # matplotlib would delay the first step.
 
-            save_curves(
-                self._folder.curves, self.log.lines, f"{self._config.loss}, preset {self._config.preset}"
-            )
+            save_curves(self._folder.curves, {f"{self._config.loss}, preset {self._config.preset}": self.log})
             self._curves_drawn = time.monotonic()
 
     def save(self, progress: Progress, final: bool = False) -> None:
-        self._folder.save_checkpoint(self._step.state(), progress)
-        generator_file.save(self._folder.generator, self.sampler(progress.step), step=progress.step)
+        files.sync(self._folder.metrics)  # A checkpoint must not outlive the lines that lead up to it.
+        self._folder.checkpoints.save(self._step.state(), progress)
+        generator_file.save(self._folder.generator, self._sampler(progress.step), step=progress.step)
         self.draw(progress.step, final)
+        if final and self._board:
+            self._board.close()

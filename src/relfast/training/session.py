@@ -1,21 +1,27 @@
 """One sitting of a run: from its folder to the loop."""
 
+import contextlib
 import dataclasses
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from relfast import hardware, scores
+from relfast import hardware
 from relfast.errors import UserError
 from relfast.models.sampler import Sampler
 from relfast.names import CustomLoss
-from relfast.runs.folder import Progress, RunFolder
+from relfast.runs import files
+from relfast.runs.checkpoints import Progress, Save
+from relfast.runs.folder import RunFolder
 from relfast.runs.log import Line
 from relfast.training import accelerate
 from relfast.training.loop import Loop
 from relfast.training.plan import Plan
 from relfast.training.recorder import Recorder
+from relfast.training.scoring import Scorer
 from relfast.training.step import Step
+from relfast.world import World
 
 
 class Outcome(NamedTuple):
@@ -26,33 +32,72 @@ class Outcome(NamedTuple):
     signal: int | None
 
 
+def _claim(plan: Plan, folder: RunFolder, step: Step, held: contextlib.ExitStack) -> Save | None:
+    """Lock the folder, and get it ready to go on from its last save. Nothing changes if it cannot."""
+    held.enter_context(folder.locked())
+    if folder.read() != plan.continues:
+        raise UserError(f"another run has just used {folder.path}. Try again, or choose a new --out")
+    save = folder.last_save()
+    if save and {name: x.shape for name, x in save.state.items()} != {
+        name: x.shape for name, x in step.state().items()
+    }:
+        raise UserError(f"the checkpoint in {folder.path} does not fit the networks in its config.json")
+    folder.write(plan.config, plan.images.fingerprint)
+    for partial in [
+        *folder.checkpoints.path.glob(f"*{files.PARTIAL}"),
+        *folder.samples.glob(f"*{files.PARTIAL}"),
+    ]:
+        partial.unlink()
+    for path in save.damaged if save else ():
+        # Under its own name it would count as the newest, and a good one would be pruned for it.
+        path.replace(path.with_suffix(".damaged"))
+        print(f"{path} is damaged, so the run goes on from the checkpoint before it.", flush=True)
+    return save
+
+
+def _other_runs_save(path: str) -> Save:
+    if save := RunFolder(Path(path)).checkpoints.load():
+        return save
+    raise UserError(f"--init-from {path}: that run has no checkpoint")
+
+
+def _restore(plan: Plan, folder: RunFolder, step: Step, held: contextlib.ExitStack) -> Progress:
+    """Only the first rank reads, so the machines need not share a disk."""
+    source = plan.config.init_from
+    if source and step.world.from_first(lambda: not folder.checkpoints.newest_first()):
+        step.start_from(step.world.from_first(lambda: _other_runs_save(source)).state)
+    if save := step.world.from_first(lambda: _claim(plan, folder, step, held)):
+        step.load(save.state)
+        return save.progress
+    return Progress()
+
+
 def train(
-    plan: Plan,
-    folder: RunFolder,
-    metric: scores.Metric | None,
-    started: float,
-    custom_loss: CustomLoss | None,
+    plan: Plan, folder: RunFolder, world: World, started: float, custom_loss: CustomLoss | None
 ) -> Outcome:
     config, device = plan.config, torch.device(plan.config.device)
     hardware.prepare(device)
-    step = Step(config, plan.images, device, custom_loss=custom_loss)
-    with folder.locked():
-        if folder.read() != plan.continues:
-            raise UserError(f"another run has just used {folder.path}. Try again, or choose a new --out")
-        progress = Progress()
-        if checkpoint := folder.load_checkpoint(step.state()):
-            state, progress = checkpoint
-            step.load(state)
-            del state, checkpoint
+    step = Step(
+        config,
+        plan.images,
+        device,
+        loader=config.loader,
+        micro_batch=config.micro_batch,
+        world=world,
+        custom_loss=custom_loss,
+    )
+    scorer = Scorer(config, step, plan.images, plan.metric)
+    with contextlib.ExitStack() as held:
+        progress = _restore(plan, folder, step, held)
         first = progress.step
-        folder.write(config, plan.fingerprint)
-        recorder = Recorder(config, folder, step, plan.images, metric, first)
-        loop = Loop(config, step, recorder, progress, started)
+        recorder = (
+            Recorder(config, folder, step, plan.images, scorer.sampler, first) if world.is_first else None
+        )
+        loop = Loop(config, step, scorer, recorder, progress, started)
         if config.compile == "on" and not loop.finished():
             print("Compiling, which takes up to a minute the first time.", flush=True)
             if not accelerate.compile_step(step):
-                folder.write(dataclasses.replace(config, compile="off"), plan.fingerprint)
+                folder.write(dataclasses.replace(config, compile="off"), plan.images.fingerprint)
         signal = loop.run(accelerate.runner(step))
-    return Outcome(
-        progress, progress.step - first, recorder.log.scored, recorder.sampler(progress.step), signal
-    )
+    scored = recorder.log.scored.lines if recorder else []
+    return Outcome(progress, progress.step - first, scored, scorer.sampler(progress.step), signal)

@@ -48,6 +48,10 @@ class SpectralNorm:
         stream = torch.Generator().manual_seed(0)
         for u in self._us:
             u.copy_(torch.randn(len(u), generator=stream))
+        self.settle()
+
+    def settle(self) -> None:
+        """Find the vectors of weights that are new."""
         for _ in range(_FIRST_ROUNDS):
             self.iterate()
 

@@ -1,8 +1,8 @@
-"""The paper's step (Algorithms 1 and 2), for every device. It never reads a value back to the host."""
+"""The step, for every device: the paper's (Algorithms 1 and 2) or one pass. The host never reads from it."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,33 +10,27 @@ from torch import Tensor
 
 from relfast import models
 from relfast.config import Recipe
-from relfast.data.resident import Resident
+from relfast.data import loaders
+from relfast.data.images import Images
+from relfast.data.order import Order
 from relfast.feed import Feed
 from relfast.names import CustomLoss
 from relfast.ops import extension
-from relfast.training.gradients import CriticResult, GeneratorResult, Gradients
+from relfast.training.batch import CHANCES, Batch
+from relfast.training.gradients import Factors, Gradients, Result, Role
 from relfast.training.history import History
+from relfast.training.schedule import schedule
 from relfast.training.trainable import Trainable
+from relfast.world import ALONE, World
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-_LONGEST_HALF_LIFE = 500_000  # Images, as in StyleGAN2-ADA.
-
-
-def schedule(recipe: Recipe, start: int, count: int) -> np.ndarray:
-    """For each step: the two learning rates, and how far the average moves."""
-    steps = np.arange(start, start + count)
-    decay = (1 - recipe.lr_decay) ** steps
-    half_life = np.clip(recipe.average * steps, 1e-3, _LONGEST_HALF_LIFE / recipe.batch_size)
-    columns = [recipe.lr_critic * decay, recipe.lr_generator * decay, 1 - 0.5 ** (1 / half_life)]
-    return np.stack(columns, 1).astype(np.float32)
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-class Draws(NamedTuple):
-    """A step's random inputs, each with a row for each update: the critic's, then the generator's."""
-
-    images: Tensor
-    noise: Tensor
-    mix: Tensor
+def micro_batches(samples: int, most: int | None) -> int:
+    """The fewest equal parts of at most `most` samples."""
+    return next(
+        parts for parts in range(math.ceil(samples / (most or samples)), samples + 1) if not samples % parts
+    )
 
 
 class Step:
@@ -45,13 +39,16 @@ class Step:
     def __init__(
         self,
         recipe: Recipe,
-        images: np.ndarray,
+        images: Images,
         device: torch.device,
         *,
+        loader: str = "resident",
+        micro_batch: int | None = None,
+        world: World = ALONE,
         custom_loss: CustomLoss | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        self.recipe, self.device = recipe, device
+        self.recipe, self.device, self.world = recipe, device, world
         extension.available(device.type)  # Its trial of a kernel is no part of a step.
         dtype = dtype or DTYPES[recipe.precision]
         generator, critic = models.build(recipe, recipe.seed)
@@ -59,50 +56,98 @@ class Step:
         self.critic = Trainable(critic, recipe, recipe.critic_norm == "spectral", dtype, device)
         self._average = self.generator.effective().clone() if recipe.average else None
 
-        gradients = Gradients(generator, critic, recipe, custom_loss or recipe.base_loss)
-        self.critic_gradients: Callable[..., CriticResult] = gradients.critic
-        self.generator_gradients: Callable[..., GeneratorResult] = gradients.generator
+        self.gradients = Gradients(generator, critic, recipe, custom_loss or recipe.base_loss, world)
+        self.differentiate: Callable[..., Result] = self.gradients  # Compiling replaces this.
+        self._parts = micro_batches(recipe.batch_size // world.size, micro_batch)
+        self._roles: list[Role] = ["critic"] * recipe.critic_updates
+        self._roles += ["generator"] * recipe.generator_updates
+        if recipe.updates == "one-pass":
+            self._roles = ["both"]
 
-        self._real_batches = (
-            recipe.critic_updates + recipe.generator_updates * gradients.generator_needs_reals
+        self._real_batches = sum(
+            r != "generator" or self.gradients.generator_needs_reals for r in self._roles
         )
-        self.images_per_step = self._real_batches * recipe.batch_size * recipe.pack
-        self._data = Resident(images, self.images_per_step, recipe.seed, device)
-        self._schedule = Feed(lambda start, count: schedule(recipe, start, count), device)
+        order = Order(recipe.seed, images.count, self._real_batches, recipe.batch_size * recipe.pack, world)
+        self.images_per_step = order.per_step
+        self._data = loaders.create(loader, images, order, device)
+        self._labels = (
+            Feed(lambda *span: images.labels[order.rows(*span)], device) if recipe.classes else None
+        )
+        self._schedule = Feed(lambda *span: schedule(recipe, *span), device)
         self.history = History(recipe.batch_size, device)
+        self._no_penalty = torch.zeros(2, device=device)
         self.random = torch.Generator(device)
         self._first_seed = int(np.random.default_rng(recipe.seed).integers(2**62))
 
     def seek(self, step: int) -> None:
         # A step's randomness follows from its number, so a checkpoint needs no generator's state.
         self.random.manual_seed(self._first_seed + step)
-        self._data.seek(step)
-        self._schedule.seek(step)
-        self.history.seek(step)
+        for table in (self._data, self._labels, self._schedule, self.history):
+            if table:
+                table.seek(step)
 
-    def draw(self) -> Draws:
-        r = self.recipe
-        noise = (r.critic_updates + r.generator_updates, r.batch_size * r.pack, r.noise)
-        return Draws(
-            self._data.next().unflatten(0, (self._real_batches, -1)),
-            torch.randn(noise, generator=self.random, device=self.device),
-            torch.rand((r.critic_updates, r.batch_size), generator=self.random, device=self.device),
-        )
+    def draw(self) -> list[Batch]:
+        """This rank's part of each update's batch. Every rank draws the random numbers of the whole."""
+        r, updates = self.recipe, len(self._roles)
+
+        def random(draw: Callable[..., Tensor], count: int, *shape: int) -> Tensor:
+            whole = draw((updates, count, *shape), generator=self.random, device=self.device)
+            return whole[:, self.world.part(count)]
+
+        images = self._data.next().unflatten(0, (self._real_batches, -1))
+        labels = self._labels.next().view(self._real_batches, -1) if self._labels else None
+        noise, mix = random(torch.randn, r.batch_size * r.pack, r.noise), random(torch.rand, r.batch_size)
+        varied = r.augment != "none" or r.flip == "on"
+        chances = random(torch.rand, r.batch_size * r.pack, CHANCES) if varied else None
+        # A generator loss that ignores the reals has drawn none, and is given the critic's.
+        rows = [min(i, self._real_batches - 1) for i in range(updates)]
+        return [
+            Batch(
+                images[row],
+                noise[i],
+                mix[i],
+                None if labels is None else labels[row],
+                None if chances is None else chances[i],
+            )
+            for i, row in enumerate(rows)
+        ]
 
     @torch.no_grad()
     def __call__(self) -> None:
-        images, noise, mix = self.draw()
-        lr_critic, lr_generator, average_rate = self._schedule.next()
-        for i in range(self.recipe.critic_updates):
-            critic = self.critic_gradients(images[i], noise[i], mix[i])
-            self.critic.update(critic.gradients, lr_critic)
-        for i in range(self.recipe.critic_updates, len(noise)):
-            # A generator loss that ignores the reals has drawn none, and is given the critic's.
-            generator = self.generator_gradients(images[min(i, len(images) - 1)], noise[i])
-            self.generator.update(generator.gradients, lr_generator)
+        lr_critic, lr_generator, penalty_weight, average_rate = self._schedule.next()
+        results = []
+        for role, batch in zip(self._roles, self.draw(), strict=True):
+            factors = Factors(self.critic.scale, self.generator.scale, penalty_weight * self.critic.scale)
+            results.append(self._collect(role, batch, factors))
+            for network, lr, idle in (
+                (self.critic, lr_critic, "generator"),
+                (self.generator, lr_generator, "critic"),
+            ):
+                if role != idle:
+                    self.world.sum_(network.gradient)
+                    network.update(lr)
         if self._average is not None:
             self._average.lerp_(self.generator.effective(), average_rate)
-        self.history.record(critic.loss, generator.loss, critic.penalty, critic.real, critic.fake)
+        critic, generator = results[self.recipe.critic_updates - 1], results[-1]
+        real, fake, loss_d, loss_g = *critic.verdict[:3], generator.verdict.loss_g
+        assert loss_d is not None and loss_g is not None  # noqa: PT018
+        penalty = self._no_penalty if critic.penalty is None else self.world.sum_(critic.penalty)
+        self.history.record(loss_d, loss_g, penalty, real, fake)
+
+    def _collect(self, role: Role, batch: Batch, factors: Factors) -> Result:
+        """Leave this rank's gradients with the networks. The rest of the result is returned."""
+        parts = [batch.part(number, self._parts) for number in range(self._parts)]
+        verdict, penalty = None, None
+        if len(parts) > 1:
+            real, fake = torch.cat([self.gradients.logits(part) for part in parts], 1)
+            verdict = self.gradients.weigh(role, real, fake, factors)
+        for number, part in enumerate(parts):
+            result = self.differentiate(role, part, factors, verdict and verdict.part(number, len(parts)))
+            for network, gradients in ((self.critic, result.critic), (self.generator, result.generator)):
+                if gradients:
+                    network.collect(gradients, add=number > 0)
+            penalty = result.penalty if penalty is None else penalty + result.penalty
+        return Result(result.verdict, penalty=penalty)
 
     def skipped(self) -> bool:
         """Whether either network's last update was skipped. This waits for the device."""
@@ -131,6 +176,19 @@ class Step:
             tensor.copy_(state[name])
         self.critic.refresh()
         self.generator.refresh()
+
+    def start_from(self, state: Mapping[str, Tensor]) -> None:
+        """Take another run's weights, and its average for the generator's. The classes may differ."""
+        for name, tensor in self.state().items():
+            averaged = name.replace("generator.weights.", "average.")
+            theirs = state.get(averaged, state.get(name))
+            if theirs is not None and ".weights." in name:
+                shared = tuple(map(slice, map(min, tensor.shape, theirs.shape)))
+                tensor[shared] = theirs[shared].to(tensor)
+        for network in (self.critic, self.generator):
+            if network.spectral:
+                network.spectral.settle()
+            network.refresh()
 
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[None]:

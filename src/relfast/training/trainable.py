@@ -10,6 +10,8 @@ from relfast import models
 from relfast.config import Recipe
 from relfast.training.spectral import SpectralNorm
 
+_FIRST_SCALE, _STEPS_BEFORE_DOUBLING = 1024.0, 1000
+
 
 def _copy(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor], groups: list[list[str]]) -> None:
     for names in groups:
@@ -34,7 +36,11 @@ class Trainable:
         self.master, self.gradient, self._mean, self._square = (
             torch.zeros(size, dtype=wide, device=device) for _ in range(4)
         )
-        self._updates, self.skipped, self._one = (torch.tensor(x, device=device) for x in (0.0, 0.0, 1.0))
+        self._updates, self.skipped = torch.zeros((), device=device), torch.zeros((), device=device)
+        # float16's small gradients would be flushed to zero, so its losses are multiplied by `scale`.
+        self._scaled = dtype == torch.float16
+        self.scale = torch.tensor(_FIRST_SCALE if self._scaled else 1.0, device=device)
+        self._steady = torch.zeros((), dtype=torch.int32, device=device)
 
         self._masters, self._gradients = self.views(self.master), self.views(self.gradient)
         kept_wide = models.wide_weights(network)
@@ -77,13 +83,20 @@ class Trainable:
         self.spectral.normalise(self.views(flat))
         return flat
 
-    def update(self, gradients: Sequence[Tensor], lr: Tensor) -> None:
-        """One step of Adam, from the working copies' gradients. A non-finite gradient changes no weight."""
+    def collect(self, gradients: Sequence[Tensor], add: bool) -> None:
+        """Take the working copies' gradients, perhaps adding them to those of earlier micro-batches."""
+        earlier = self.gradient.clone() if add else None
         named = dict(zip(self.working, gradients, strict=True))
         _copy(self._gradients, named, self._groups)
         if self.spectral:
             self.spectral.backward(named)
-        torch._amp_foreach_non_finite_check_and_unscale_([self.gradient], self.skipped.zero_(), self._one)
+        if earlier is not None:
+            self.gradient.add_(earlier)
+
+    def update(self, lr: Tensor) -> None:
+        """One step of Adam. A non-finite gradient changes no weight."""
+        unscale = self.scale.reciprocal() if self._scaled else self.scale
+        torch._amp_foreach_non_finite_check_and_unscale_([self.gradient], self.skipped.zero_(), unscale)
         adam(
             [self.master],
             [self.gradient],
@@ -101,6 +114,8 @@ class Trainable:
             amsgrad=False,
             maximize=False,
         )
+        if self._scaled:
+            torch._amp_update_scale_(self.scale, self._steady, self.skipped, 2.0, 0.5, _STEPS_BEFORE_DOUBLING)
         if self.spectral:
             self.spectral.iterate()
         self.refresh()
@@ -113,6 +128,8 @@ class Trainable:
     def state(self) -> dict[str, Tensor]:
         """The live tensors that a checkpoint holds."""
         state = {"updates": self._updates}
+        if self._scaled:
+            state |= {"scale": self.scale, "steady": self._steady}
         for kind, flat in (("weights", self.master), ("mean", self._mean), ("square", self._square)):
             state |= {f"{kind}.{name}": view for name, view in self.views(flat).items()}
         if self.spectral:

@@ -1,0 +1,246 @@
+"""Checks relfast on a GPU and takes every GPU figure, in parts that are each meant to stay under ten minutes.
+
+Each part writes OUT/PART.md, and OUT/report.md joins those that are there. --rehearse runs the same code on a
+CPU at tiny sizes, and its figures mean nothing.
+"""
+
+import argparse
+import contextlib
+import io
+import shutil
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from torch.utils.benchmark import Timer
+
+import relfast
+from benchmarks.report import markdown
+from benchmarks.stock import Stock
+from relfast import command, hardware, train
+from relfast.errors import UserError
+from relfast.plot import first_to_reach
+from relfast.runs import log
+from relfast.runs.folder import RunFolder
+from relfast.training import plan
+
+_KERNEL_TESTS = ["tests/test_losses.py", "tests/test_norm_penalty.py"]
+_TINY = ["--generator-width=2", "--critic-width=2", "--eval-samples=16", "--steps=4", "--compile=off"]
+_STALLED = 0.8
+
+
+class Parts:
+    """Each public method is a part, and yields its report."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args, self._device = args, hardware.choose_device("cpu" if args.rehearse else "cuda")
+        self._tiny = _TINY * args.rehearse
+        self._metric = [
+            f"--metric={args.metric}",
+            *[f"--metric-weights={args.metric_weights}"] * bool(args.metric_weights),
+        ]
+        self.failed = False
+
+    def _shell(self, *arguments: str, last: int = 25) -> str:
+        result = subprocess.run(arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        self.failed |= bool(result.returncode)
+        tail = "\n".join(result.stdout.splitlines()[-last:])
+        return f"`{' '.join(arguments[1:])}`: exit status {result.returncode}\n\n```\n{tail}\n```"
+
+    def _pytest(self, *arguments: str, under: tuple[str, ...] = ()) -> str:
+        chosen = ["--collect-only"] * self._args.rehearse
+        return self._shell(*under, sys.executable, "-m", "pytest", "-q", "-m", "cuda", *chosen, *arguments)
+
+    def _benchmarks(self, *cases: str) -> str:
+        # A rehearsal checks that every case exists.
+        options = ["--benchmark-only", "--full", "-q", *["--collect-only"] * self._args.rehearse]
+        return self._shell(sys.executable, "-m", "pytest", *options, *cases, last=70)
+
+    def _data(self, name: str) -> str:
+        if not (path := getattr(self._args, name)):
+            raise UserError(f"this part needs --{name}")
+        return f"--data={path}"
+
+    def _trained(self, name: str, *flags: str) -> list[log.Line]:
+        """The run's scored lines. One that has finished is not trained again."""
+        folder = RunFolder(self._args.out / name)
+        with contextlib.redirect_stdout(io.StringIO()):
+            train.main(
+                [*flags, *self._tiny, f"--out={folder.path}", f"--device={self._device}", "--full-score=off"]
+            )
+        return [line for line in log.read(folder.metrics) if "score" in line]
+
+    def build(self) -> Iterator[str]:
+        dry = ["--dry-run"] * self._args.rehearse
+        yield self._shell(
+            sys.executable,
+            "-m",
+            "pip",
+            "install",
+            *dry,
+            "--no-build-isolation",
+            "--no-deps",
+            "-e",
+            ".",
+            last=3,
+        )
+        yield self._shell(sys.executable, "-m", "relfast.info")
+
+    def tests(self) -> Iterator[str]:
+        yield self._pytest("tests", "--ignore=tests/test_accelerate.py", "--continue-on-collection-errors")
+
+    def replay(self) -> Iterator[str]:
+        yield self._pytest("tests/test_accelerate.py")
+
+    def sanitizer(self) -> Iterator[str]:
+        for tool in ("memcheck", "racecheck"):
+            # torch's allocator hands out parts of large blocks, inside which an overrun would not be seen.
+            under = (
+                "env",
+                "PYTORCH_NO_CUDA_MEMORY_CACHING=1",
+                "compute-sanitizer",
+                f"--tool={tool}",
+                "--error-exitcode=9",
+            )
+            yield self._pytest(*_KERNEL_TESTS, under=() if self._args.rehearse else under)
+
+    def defaults(self) -> Iterator[str]:
+        shutil.rmtree(out := self._args.out / "bare", ignore_errors=True)
+        start = time.perf_counter()
+        yield self._shell(
+            sys.executable, "-m", "relfast.train", "--loss=rasgan-gp", f"--out={out}", *self._tiny
+        )
+        yield f"The bare command took {time.perf_counter() - start:.1f} s. The target is 30 s."
+        lines = self._trained("cats", self._data("cats"), "--size=256", "--metric=swd", "--max-seconds=240")
+        memory = 0 if self._args.rehearse else torch.cuda.max_memory_reserved()
+        yield f"Cats at 256 px: swd {lines[0]['score']:.0f} -> {lines[-1]['score']:.0f}."
+        yield f"That took {memory / 1e9:.1f} GB (target: 8)."
+
+    def steps(self) -> Iterator[str]:
+        yield "Targets: 15x stock for the first; 2x tuned for all."
+        cases = ["cifar10-rasgan-gp", "cifar10-rasgan-r1r2", "cat64-spectral-rasgan-gp"]
+        yield self._benchmarks(*(f"benchmarks/test_step.py::test_compiled[{case}-32-bf16]" for case in cases))
+
+    def more_steps(self) -> Iterator[str]:
+        yield "Targets: 1.5x tuned; no slower than tuned; 35 % of the matrix rate."
+        cases = [
+            "cat64-rasgan-gp-32",
+            "cat64-rasgan-32",
+            f"fast-rasgan-gp-{128 if self._args.rehearse else 512}",
+        ]
+        yield self._benchmarks(*(f"benchmarks/test_step.py::test_compiled[{case}-bf16]" for case in cases))
+
+    def ops(self) -> Iterator[str]:
+        yield "Targets: 2x eager; 5x eager in a graph; 1.5x compiled."
+        yield self._benchmarks("benchmarks/test_ops.py", "-k", "(rasgan and not 50000000) or norm_penalty")
+        g = torch.randn(
+            2 if self._args.rehearse else 256, 3, 256, 256, device=self._device, requires_grad=True
+        )
+        ours = _seconds(lambda: torch.autograd.grad(relfast.gradient_norm_penalty(g), g))
+        # The penalty reads its input twice and writes once. A copy reads once and writes once.
+        share = 1.5 * _seconds(g.detach().clone) / ours
+        yield f"The norm penalty on {len(g)} images of 256 px: {share:.0%} of a copy's rate (target: 80 %)."
+
+    def _baseline(self) -> tuple[float, float]:
+        """Its last score, from its recipe in relfast's step, and the time that stock PyTorch would take."""
+        recipe = [self._data("cifar10"), "--preset=paper-cifar10", "--loss=rsgan-gp", "--eval-every=100000"]
+        for seed in (1, 2, 3):
+            lines = self._trained(f"baseline-{seed}", *recipe, *self._metric, f"--seed={seed}")
+            if self._args.rehearse or lines[-1]["score"] < _STALLED * lines[0]["score"]:
+                break
+        else:
+            raise UserError("the baseline has stalled on three seeds")
+        run = plan.make({}, RunFolder(self._args.out / f"baseline-{seed}"))
+        stock = Stock(run.config, run.images.all(), self._device)
+        return lines[-1]["score"], lines[-1]["step"] * _seconds(stock)
+
+    def baseline(self) -> Iterator[str]:
+        score, seconds = self._baseline()
+        yield f"The paper's recipe ends at {score:.2f} ({self._args.metric}), run through relfast's step."
+        yield f"At its measured time a step, stock PyTorch would take {seconds:,.0f} s."
+
+    def headline(self) -> Iterator[str]:
+        score, seconds = self._baseline()
+        flags, rows = [self._data("cifar10"), *self._metric, "--max-seconds=300"], []
+        for name in ("cold", "warm"):
+            out = self._args.out / name
+            shutil.rmtree(out, ignore_errors=True)
+            cache = f"TORCHINDUCTOR_CACHE_DIR={self._args.out.absolute() / 'compiled'}"
+            if name == "cold":
+                shutil.rmtree(self._args.out / "compiled", ignore_errors=True)
+            early = [f"--target-score={score}", "--eval-every=2000", "--full-score=off", f"--out={out}"]
+            yield self._shell(
+                "env", cache, sys.executable, "-m", "relfast.train", *flags, *early, *self._tiny, last=6
+            )
+            line = first_to_reach(log.read(RunFolder(out).metrics), score)
+            cells = line and [f"{line[k]:.1f} s" for k in ("train_seconds", "wall_seconds")]
+            rows.append(
+                [name, *cells, f"{seconds / line['train_seconds']:.0f}x"]
+                if line and cells
+                else [name, "not reached", "", ""]
+            )
+        yield markdown([f"to {score:.2f}", "training", "wall", "sooner (target: 50x)"], rows)
+
+    def five_minutes(self) -> Iterator[str]:
+        score, _ = self._baseline()
+        last = self._trained("five-minutes", self._data("cifar10"), *self._metric, "--max-seconds=300")[-1][
+            "score"
+        ]
+        yield f"After five minutes: {last:.2f}: {score / last:.2f}x lower (target: 2.5x)."
+
+
+def _seconds(function: Callable[[], object]) -> float:
+    """Timer waits for the GPU."""
+    return (
+        Timer("f()", globals={"f": function}, num_threads=torch.get_num_threads())
+        .blocked_autorange(min_run_time=1)
+        .median
+    )
+
+
+NAMES = [name for name in vars(Parts) if not name.startswith("_")]
+
+
+def main() -> int:
+    parser = command.Parser("benchmarks.gpu", __doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"default: {' '.join(NAMES)}")
+    parser.add_argument("--cifar10", help="as for --data")
+    parser.add_argument("--cats", help="photos of at least 256 px")
+    parser.add_argument("--metric", default="fd:inception_v3.tv_in1k")
+    parser.add_argument("--metric-weights")
+    parser.add_argument("--out", type=Path, default=Path("runs/gpu"))
+    parser.add_argument("--rehearse", action="store_true")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(NAMES):
+        raise UserError(f"unknown part {unknown.pop()!r}. Choose from: {', '.join(NAMES)}")
+    parts, device = Parts(args), hardware.choose_device("auto")
+    args.out.mkdir(parents=True, exist_ok=True)
+    for name in args.parts or NAMES:
+        start, paragraphs = time.perf_counter(), [f"## {name}"]
+        try:
+            for paragraph in getattr(parts, name)():
+                paragraphs.append(paragraph)
+                (args.out / f"{name}.md").write_text(
+                    "\n\n".join(paragraphs), "utf-8"
+                )  # In case time runs out.
+        except Exception:  # The other parts should still run.
+            parts.failed = True
+            paragraphs.append(f"```\n{traceback.format_exc()}```")
+        paragraphs.append(
+            f"{hardware.describe(device)}, torch {torch.__version__}, {time.perf_counter() - start:.0f} s."
+        )
+        (args.out / f"{name}.md").write_text("\n\n".join(paragraphs), "utf-8")
+        print(*paragraphs, sep="\n\n", end="\n\n", flush=True)
+        written = (path for each in NAMES if (path := args.out / f"{each}.md").exists())
+        (args.out / "report.md").write_text(
+            "\n\n".join(path.read_text("utf-8") for path in written) + "\n", "utf-8"
+        )
+    return int(parts.failed)
+
+
+if __name__ == "__main__":
+    command.run(main)

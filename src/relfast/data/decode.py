@@ -1,0 +1,101 @@
+"""Which image files are read, and how."""
+
+import contextlib
+import hashlib
+import io
+import warnings
+from collections.abc import Iterator
+from typing import IO
+
+from PIL import Image, UnidentifiedImageError
+
+from relfast.data.fit import as_stored, fit, orientation, to_srgb
+from relfast.data.source import NOT_AN_IMAGE, Item, UnreadableError
+from relfast.settings import Size
+
+MOST_PIXELS, MOST_BYTES = 250_000_000, 2**30
+Image.MAX_IMAGE_PIXELS = MOST_PIXELS  # Pillow's own limit is below a phone's 200 megapixels.
+
+# Named, since Pillow would hand some other formats to an outside program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")
+# fmt: off
+SUFFIXES = frozenset({
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".bmp", ".tif", ".tiff", ".gif",
+    ".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2",
+})
+# Pictures of other kinds. Most raw files begin as a TIFF does, and would give their thumbnails.
+UNREAD_SUFFIXES = frozenset({
+    ".heic", ".heif", ".hif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".nrw", ".arw", ".orf", ".raf", ".rw2",
+    ".pef", ".srw", ".raw", ".psd", ".xcf", ".svg", ".eps", ".pdf", ".exr", ".hdr", ".dcm", ".tga", ".dds",
+})
+# fmt: on
+_HEAD = 64
+
+
+def _accepts(name: str, head: bytes) -> bool:
+    if name not in Image.OPEN:
+        Image.init()
+    accept = Image.OPEN.get(name, (None, None))[1]
+    return accept is not None and accept(head) is True
+
+
+def _format(head: bytes) -> str:
+    if not head:
+        raise UnreadableError("it is empty")
+    for name in _FORMATS:
+        if _accepts(name, head):
+            return name
+    raise UnreadableError(NOT_AN_IMAGE)
+
+
+def read_bytes(stream: IO[bytes], length: int) -> bytes:
+    """All of an image's file. Any other file is refused by its first bytes."""
+    head = stream.read(_HEAD)
+    _format(head)
+    if length > MOST_BYTES:
+        raise UnreadableError(f"it is larger than {MOST_BYTES >> 30} GiB")
+    return head + stream.read()
+
+
+@contextlib.contextmanager
+def opened(data: bytes) -> Iterator[Image.Image]:
+    """The image with only its header read. Whatever goes wrong inside is the file's fault."""
+    too_large = f"it has more than {MOST_PIXELS // 10**6} megapixels"
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            image = Image.open(io.BytesIO(data), formats=[_format(data[:_HEAD])])
+            if image.width * image.height > MOST_PIXELS:
+                raise UnreadableError(too_large)
+            yield image
+    except (UnreadableError, MemoryError):
+        raise
+    except Image.DecompressionBombError:
+        raise UnreadableError(too_large) from None
+    except UnidentifiedImageError:
+        raise UnreadableError("its header is damaged, or of a kind that is not read") from None
+    except Exception as error:  # Pillow's decoders raise many kinds.
+        raise UnreadableError(str(error) or type(error).__name__) from None
+
+
+def is_grey(image: Image.Image) -> bool:
+    if image.mode == "P":
+        image.load()
+        return all(r == g == b for _, (r, g, b) in image.convert("RGB").getcolors() or [])  # type: ignore[misc]
+    return Image.getmodebase(image.mode) == "L"
+
+
+def _is_plain(image: Image.Image) -> bool:
+    """Whether any decoder would give the same pixels as `fit` starts from."""
+    usual = image.mode in ("RGB", "L") and not image.has_transparency_data
+    whole = image.format == "JPEG" or (image.format == "PNG" and orientation(image) == 1)
+    return usual and whole and not to_srgb(image.info.get("icc_profile"), image.mode)
+
+
+def decode(data: bytes, size: Size, channels: int) -> Item:
+    with opened(data) as image:
+        original, extent = as_stored(image, image.size), None
+        # A JPEG can be decoded at down to an eighth of its size. Twice the target leaves room to filter.
+        if draft := image.draft(None, as_stored(image, (2 * size.width, 2 * size.height))):
+            extent = draft[1][2:]
+        pixels = fit(image, size, channels, extent)
+        return Item(pixels, original, hashlib.sha256(data).digest(), _is_plain(image))

@@ -1,0 +1,123 @@
+"""From a source to its images at a run's size, with a report on what became of them."""
+
+import dataclasses
+import hashlib
+import mmap
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from relfast.data.decoding import Index, decode_all
+from relfast.data.files import tally
+from relfast.data.images import Images
+from relfast.data.source import NOT_AN_IMAGE, Source, UnreadableError
+from relfast.errors import UserError
+from relfast.models.architecture import MOST_CLASSES
+from relfast.settings import Size
+
+T = TypeVar("T")
+_MOST_LISTED = 10
+
+
+def _mapped(path: Path | str, shape: tuple[int, ...], offset: int = 0) -> Callable[[np.ndarray], np.ndarray]:
+    file = open(path, "rb")  # noqa: SIM115 - It stays readable if another run clears the cache.
+
+    def take(indices: np.ndarray) -> np.ndarray:
+        # Mapped anew each time, so that the pages that were read do not pile up in this process.
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapping:
+            if hasattr(mapping, "madvise") and len(indices) < shape[0]:
+                mapping.madvise(mmap.MADV_RANDOM)
+            return np.ndarray(shape, np.uint8, mapping, offset)[indices]
+
+    return take
+
+
+def _report(source: Source, index: Index, size: Size) -> Iterator[str]:
+    widths, heights = np.array(index["widths"]), np.array(index["heights"])
+    ends = [Size(widths[i], heights[i]) for i in ((widths * heights).argmin(), (widths * heights).argmax())]
+    alike = np.ptp(widths) == np.ptp(heights) == 0
+    if not alike or ends[0] != size:
+        enlarged = ((widths < size.width) | (heights < size.height)).sum()
+        originals = ends[0] if alike else f"of mixed sizes, from {ends[0]} to {ends[1]}"
+        yield f"the originals are {originals}; {enlarged:,} were enlarged"
+    others = {i for i, why in index["skipped"] if why == NOT_AN_IMAGE and not source.claims_image(i)}
+    if others:
+        yield f"not images: {tally(source.describe(i)[1:-1] for i in sorted(others))}"
+    skipped = [f"skipped {source.describe(i)}: {why}" for i, why in index["skipped"] if i not in others]
+    yield from skipped
+
+
+def shortened(report: Sequence[str]) -> list[str]:
+    rest = [f"and {len(report) - _MOST_LISTED:,} more; --dry-run lists them all"]
+    return [*report[:_MOST_LISTED], *rest] if len(report) > _MOST_LISTED + 1 else list(report)
+
+
+def _labelled(images: Images, source: Source, kept: Sequence[int]) -> Images:
+    names, labels, counts = np.unique(np.array(source.labels(kept)), return_inverse=True, return_counts=True)
+    if not 2 <= len(names) <= MOST_CLASSES:
+        raise UserError(
+            f"--conditional needs 2 to {MOST_CLASSES:,} classes, and {source.name} has {len(names):,}"
+        )
+    fingerprint = hashlib.sha256(images.fingerprint.encode() + labels.astype("<i8").tobytes()).hexdigest()
+    classes = dict(zip(map(str, names), counts.tolist(), strict=True))
+    return dataclasses.replace(
+        images, labels=labels.astype(np.int64), classes=classes, fingerprint=fingerprint
+    )
+
+
+def _decoded(source: Source, size: Size, channels: int, keep_pixels: bool) -> tuple[Images, Index]:
+    name, shape = f"{size}x{channels}", (size.height, size.width, channels)
+    path = source.cache.path(f"{name}.pixels") if keep_pixels and source.cache.writable else None
+
+    def is_whole(index: Index) -> bool:
+        return not path or path.stat().st_size == len(index["kept"]) * np.prod(shape)
+
+    index: Index = source.cache.remembered(name, lambda: decode_all(source, size, channels, path), is_whole)
+    if not index["kept"]:
+        first, why = index["skipped"][0]
+        raise UserError(
+            f"{source.name} has no images that can be read. The first is {source.describe(first)}: {why}"
+        )
+    kept, plain = np.array(index["kept"]), np.array(index["plain"]) & source.is_files
+    sizes = np.array([index["widths"], index["heights"]]).T
+
+    def again(row: int, read: Callable[[int], T]) -> T:
+        try:
+            return read(int(kept[row]))
+        except UnreadableError as error:
+            raise UserError(
+                f"{source.describe(kept[row])} in {source.name} can no longer be read: {error}"
+            ) from None
+
+    def decode(rows: np.ndarray) -> np.ndarray:
+        return np.stack([again(row, lambda i: source.read(i, size, channels).pixels) for row in rows])
+
+    def original(row: int) -> tuple[bytes, Size] | None:
+        return (again(row, source.encoded), Size(*sizes[row])) if plain[row] else None
+
+    take = _mapped(path, (len(kept), *shape)) if path else decode
+    return Images(len(kept), size, channels, index["fingerprint"], take, original), index
+
+
+def prepare(
+    source: Source, size: Size, channels: int, labelled: bool = False, keep_pixels: bool = True
+) -> tuple[Images, list[str]]:
+    """The images, and the report's lines. Without `keep_pixels`, files are decoded when they are taken."""
+    if ready := source.ready(size, channels):
+        images, report = Images.of(*ready), []
+        kept: Sequence[int] = range(images.count)
+        if isinstance(pixels := ready[0], np.memmap) and pixels.filename:
+            images = dataclasses.replace(images, take=_mapped(pixels.filename, pixels.shape, pixels.offset))
+    else:
+        images, index = _decoded(source, size, channels, keep_pixels or not source.is_files)
+        kept, report = index["kept"], list(_report(source, index, size))
+    if labelled:
+        images = _labelled(images, source, kept)
+        names = ", ".join(map(repr, list(images.classes)[:_MOST_LISTED]))
+        report.insert(
+            0, f"{len(images.classes):,} classes: {names}" + ", ..." * (len(images.classes) > _MOST_LISTED)
+        )
+    head = 2 if labelled else 1
+    return images, [*report[:head], *source.notes, *report[head:]]

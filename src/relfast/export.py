@@ -1,0 +1,62 @@
+"""Write a generator as an ONNX file, which runs without relfast or torch."""
+
+import importlib.util
+import json
+import logging
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from relfast import command, load_generator
+from relfast.errors import UserError
+from relfast.models.sampler import Sampler
+from relfast.runs.files import replacing
+
+
+def to_onnx(sampler: Sampler) -> bytes:
+    # With fewer than two samples, the exporter would fix the batch size.
+    example = tuple(x for x in next(sampler.inputs(2, 0, batch=2)) if x is not None)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            sampler,
+            example,
+            input_names=["noise", "labels"][: len(example)],
+            output_names=["images"],
+            dynamic_shapes=[{0: "batch"}] * len(example),
+            dynamo=True,
+            verbose=False,
+        )
+    assert program
+    for node in program.model.graph:
+        node.metadata_props.clear()  # They hold stack traces, with this machine's paths.
+    if sampler.classes:
+        program.model.metadata_props["classes"] = json.dumps(list(sampler.classes))
+    return program.model_proto.SerializeToString()
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = command.Parser("relfast.export", __doc__)
+    parser.add_argument("run", type=Path, help="a run's folder, or one of its generator files")
+    parser.add_argument("--out", type=Path, help="default: beside the generator's file, ending in .onnx")
+    args = parser.parse_args(argv)
+    sampler = load_generator(args.run)
+    out = args.out or (args.run / "generator" if args.run.is_dir() else args.run).with_suffix(".onnx")
+    command.check_suffix(out, [".onnx"])
+    if not importlib.util.find_spec("onnxscript"):
+        raise UserError("exporting needs onnxscript. Run: pip install 'relfast[onnx]'")
+    model = to_onnx(sampler)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(out) as file:
+        file.write(model)
+    a = sampler.architecture
+    labels = f", and labels, int64 [batch], from 0 to {a.classes - 1}" if a.classes else ""
+    print(f"Model:  {out}")
+    print(f"Input:  noise, float32 [batch, {a.noise}], standard normal{labels}")
+    print(f"Output: images, float32 [batch, {a.channels}, {a.size.height}, {a.size.width}], from -1 to 1")
+
+
+if __name__ == "__main__":
+    command.run(main)

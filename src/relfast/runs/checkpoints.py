@@ -1,0 +1,58 @@
+"""The saves that a run can continue from."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+
+from relfast import settings
+from relfast.runs import files
+
+_KEPT = 2
+
+
+@dataclasses.dataclass
+class Progress:
+    step: int = 0
+    train_seconds: float = 0.0
+    wall_seconds: float = 0.0
+
+
+class Save(NamedTuple):
+    state: dict[str, Tensor]
+    progress: Progress
+    damaged: list[Path]  # Newer ones that were passed over.
+
+
+class Checkpoints:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def newest_first(self) -> list[Path]:
+        found = [path for path in self.path.glob("*.safetensors") if path.stem.isdecimal()]
+        return sorted(found, key=lambda path: int(path.stem), reverse=True)
+
+    def save(self, state: Mapping[str, Tensor], progress: Progress) -> None:
+        self.path.mkdir(exist_ok=True)
+        files.save_tensors(
+            self.path / f"{progress.step:07}.safetensors", state, **dataclasses.asdict(progress)
+        )
+        for old in self.newest_first()[_KEPT:]:
+            old.unlink()
+
+    def load(self) -> Save | None:
+        """The newest one that is whole. This changes no file."""
+        damaged: list[Path] = []
+        for path in self.newest_first():
+            try:
+                state, record = files.load_tensors(path)
+                return Save(
+                    state, Progress(**{name: record[name] for name in settings.names(Progress)}), damaged
+                )
+            except (files.DamagedError, KeyError):
+                damaged.append(path)
+        if damaged:
+            raise files.DamagedError(f"{damaged[0]} is damaged, and no earlier checkpoint is whole")
+        return None

@@ -1,0 +1,37 @@
+"""The images that an existing run was trained on."""
+
+from pathlib import Path
+
+from relfast.data.images import Images
+from relfast.data.prepare import prepare
+from relfast.data.source import Source
+from relfast.data.sources import NAMES, open_source
+from relfast.errors import UserError
+from relfast.runs.folder import Record, RunFolder
+
+
+def find(folder: RunFolder, record: Record, given: str | None, writable: bool = True) -> Source:
+    """Where the user says, where they were, or where they would be had they moved with the folder."""
+    name = given or record.config.data
+    if not given and name not in NAMES and not Path(name).exists():
+        if not record.nearby_data or not (folder.path / record.nearby_data).exists():
+            raise UserError(
+                f"{folder.path} was trained on {name}, which is no longer there. Give its place with --data"
+            )
+        name = str((folder.path / record.nearby_data).absolute())
+    return open_source(name, writable)
+
+
+def check(folder: RunFolder, record: Record, source: Source, images: Images) -> None:
+    if images.fingerprint != record.fingerprint:
+        raise UserError(
+            f"{folder.path} was trained on other images than those now in {source.name}. Give the first ones "
+            f"with --data, or start a new run on these with --init-from {folder.path}"
+        )
+
+
+def training_images(folder: RunFolder, record: Record, given: str | None) -> Images:
+    source, config = find(folder, record, given), record.config
+    images, _ = prepare(source, config.size, config.channels, bool(config.classes), config.loader != "dali")
+    check(folder, record, source, images)
+    return images
