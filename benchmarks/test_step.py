@@ -28,7 +28,7 @@ NETWORKS = {
     "cat128-spectral": ("paper-cat128", {"critic_norm": "spectral"}),
     "cat256": ("paper-cat256", {}),
     "cat256-spectral": ("paper-cat256", {"critic_norm": "spectral"}),
-    "fast": ("fast", {}),
+    "fast": ("fast", {"optimiser": "adam"}),  # As the baselines have.
 }
 LOSSES = ["rasgan-gp", "rasgan-r1", "rasgan-r1r2", "rasgan"]
 LARGE_BATCH = 512 if torch.cuda.is_available() else 128

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ _MOST_SEEDS = 3
 class Baseline(NamedTuple):
     folder: RunFolder
     best: log.Line
+    loss: str
 
 
 class Race:
@@ -70,16 +72,16 @@ class Race:
         run = log.Summary(log.read(folder.metrics))
         assert run.best
         return (
-            Baseline(folder, run.best)
+            Baseline(folder, run.best, loss)
             if run.best["score"] < _STALLED * run.scored.lines[0]["score"]
             else None
         )
 
-    def baseline(self, width: int) -> Baseline:
-        """The better of the two losses, from the first seed on which either learns."""
+    def baseline(self, width: int, losses: Sequence[str]) -> Baseline:
+        """The best of these losses, from the first seed on which any learns."""
         for seed in range(1, _MOST_SEEDS + 1):
             with ThreadPoolExecutor(self._args.jobs) as pool:
-                found = [run for run in pool.map(self._stock, _LOSSES, [width] * 2, [seed] * 2) if run]
+                found = [run for run in pool.map(self._stock, losses, repeat(width), repeat(seed)) if run]
             if found:
                 return min(found, key=lambda run: run.best["score"])
         raise UserError(
@@ -148,10 +150,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     run = plan.make(vars(flags.parse_args([*extra, f"--data={args.data}", f"--metric={args.metric}"])), None)
 
     race = Race(args, extra, run.config)
-    baselines = [race.baseline(width) for width in dict.fromkeys([_PAPERS_WIDTH, run.config.critic_width])]
+    baselines = [race.baseline(_PAPERS_WIDTH, _LOSSES)]
+    if run.config.critic_width != _PAPERS_WIDTH:  # A smaller network wins a short race by itself.
+        baselines.append(race.baseline(run.config.critic_width, [baselines[0].loss]))
     target = min(baseline.best["score"] for baseline in baselines)
     with ThreadPoolExecutor(args.jobs) as pool:
-        ours = list(pool.map(race.ours, args.seeds, [target] * len(args.seeds)))
+        ours = list(pool.map(race.ours, args.seeds, repeat(target)))
 
     folders = [*(baseline.folder for baseline in baselines), *ours]
     runs = {folder.path.name: log.Summary(log.read(folder.metrics)) for folder in folders}

@@ -22,7 +22,7 @@ CRITICS = [
         "augment": "all",
         "flip": "on",
     },
-    {"updates": "one-pass", "micro_batch": 2},
+    {"optimiser": "muon", "micro_batch": 2},
 ]
 MOVING = {"average": 0.05, "lr_decay": 0.001, "warm_up": 5, "anneal": 900, "penalty_final": 0.1}
 

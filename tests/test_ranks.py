@@ -29,7 +29,7 @@ CASES = [
     )
 ]
 CASES += [
-    BASE | {"classes": 3, "augment": "all", "flip": "on"},
+    BASE | {"classes": 3, "augment": "all", "flip": "on", "optimiser": "muon"},
     BASE | {"pack": 2, "activation": "tanh", "loss": "hinge-gp"},
 ]
 REPOSITORY = Path(__file__).parents[1]

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from relfast import presets, reference
 from relfast.config import Recipe
 from relfast.data.augment import KINDS, augment
-from relfast.models.layers import latent
+from relfast.models.layers import last, latent
 from relfast.settings import Size
 from relfast.training import batch as shown
+from relfast.training import muon
 from relfast.training.schedule import schedule
 from tests.helpers import advance, assert_near, tiny_step
 
@@ -157,7 +158,7 @@ def fast(side=32, images=50_000, **flags):
 def test_the_defaults_follow_the_data():
     assert fast()["augment"] == "none" != fast(images=200)["augment"]
     assert fast(64, loss="rasgan-r1r2")["penalty_weight"] > fast(32, loss="rasgan-r1r2")["penalty_weight"]
-    assert fast(critic_updates=5)["updates"] == "alternating"
+    assert fast(1024)["size"] == Size(64, 64)
 
 
 @pytest.mark.parametrize(
@@ -184,3 +185,32 @@ def test_float16_lowers_a_scale_that_overflows():
     assert 0 < step.skipped_updates(20) < 20
     assert step.critic.scale == 2.0 ** (30 - step.skipped_updates(20))
     assert step.critic.master.isfinite().all()
+
+
+@pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
+def test_muon_steps_as_torchs_does_without_momentum(shape):
+    weight, gradient = torch.zeros(shape), torch.randn(shape) * torch.logspace(0, -1.5, shape[1])
+    theirs = torch.nn.Parameter(weight.clone())
+    theirs.grad = gradient.clone()
+    # torch scales a step to a fifth of the rate in each entry.
+    torch.optim.Muon(
+        [theirs], lr=0.5, weight_decay=0, momentum=0, nesterov=False, adjust_lr_fn="match_rms_adamw"
+    ).step()
+    muon.update(weight, gradient, torch.tensor(0.1), torch.float32)
+    assert (weight - theirs).norm() < 0.05 * theirs.norm()
+    assert torch.linalg.svdvals(weight / (0.1 * 48**0.5)).tolist() == pytest.approx([0.95] * 16, abs=0.3)
+
+
+def test_muon_takes_the_hidden_weights_and_adam_the_rest():
+    with_muon, with_adam = (
+        tiny_step(dtype=torch.float64, **PLAIN, optimiser=name) for name in ("muon", "adam")
+    )
+    before = {name: x.clone() for name, x in with_muon.critic.views(with_muon.critic.master).items()}
+    for step in (with_muon, with_adam):
+        advance(step, [0])
+    critic = with_muon.critic
+    adams, gradients = with_adam.critic.views(with_adam.critic.master), critic.views(critic.gradient)
+    for name, weight in critic.views(critic.master).items():
+        if name in ("0.weight", "2.weight"):
+            muon.update(last(before[name]), last(gradients[name]), torch.tensor(2e-4), torch.float64)
+        torch.testing.assert_close(weight, before[name] if name in ("0.weight", "2.weight") else adams[name])

@@ -167,15 +167,16 @@ def test_bfloat16_gradients_point_where_float64s_do(device, settings):
     assert torch.cosine_similarity(narrow.critic.gradient.double(), wide.critic.gradient, 0) > 0.97
 
 
-def test_a_non_finite_gradient_skips_its_update_and_is_counted(device):
-    step = tiny_step(device)
+@pytest.mark.parametrize("optimiser", ["adam", "muon"])
+def test_a_non_finite_gradient_skips_its_update_and_is_counted(device, optimiser):
+    step = tiny_step(device, optimiser=optimiser)
     advance(step, [0])
     before, healthy = snapshot(step), step.differentiate
 
     def poisoned(*inputs):
         result = healthy(*inputs)
         if result.generator:
-            result.generator[-1][0] = torch.inf
+            result.generator[0][0] = torch.inf
         return result
 
     step.differentiate = poisoned

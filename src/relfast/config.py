@@ -30,12 +30,15 @@ class Recipe(Architecture):
     loss_weight: float = setting(1.0, "multiplies both losses, but not the penalty", 0)
     penalty_weight: float = setting(10.0, "λ for -gp, γ for -r1 and -r1r2", 0)
     batch_size: int = setting(32, "samples in each update", 2, 65536)
-    lr_critic: float = setting(2e-4, "Adam's learning rate for the critic", 0, 1)
-    lr_generator: float = setting(2e-4, "Adam's learning rate for the generator", 0, 1)
+    optimiser: Literal["adam", "muon"] = setting(
+        "adam", "muon takes the layers' weights, and leaves Adam the rest"
+    )
+    lr_critic: float = setting(2e-4, "the critic's learning rate", 0, 1)
+    lr_generator: float = setting(2e-4, "the generator's learning rate", 0, 1)
     beta1: float = setting(0.5, "Adam's β1", 0, 0.999999)
     beta2: float = setting(0.999, "Adam's β2", 0, 0.999999)
     lr_decay: float = setting(0.0, "the share of the learning rate that is lost at each step", 0, 1)
-    weight_decay: float = setting(0.0, "Adam's L2 penalty", 0)
+    weight_decay: float = setting(0.0, "an L2 penalty on the weights", 0)
     warm_up: int = setting(0, "steps over which the learning rates rise from zero", 0)
     anneal: int = setting(0, "steps over which --lr-final and --penalty-final are reached", 0)
     lr_final: float = setting(1.0, "the share of the learning rates that is left after --anneal", 0, 1)

@@ -1,5 +1,6 @@
 """Named sets of settings. Flags override them."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,6 +14,9 @@ from relfast.settings import Size
 
 Values = dict[str, Any]
 _LARGEST_DEFAULT_SIDE = {"cpu": 64, "cuda": 256}
+_SMALL_SET = 10_000  # Images.
+_STEPS = {"cpu": (20_000, 8000), "cuda": (100_000, 50_000)}  # For a large set, and for a small one.
+_DEMO_STEPS = 2500
 
 
 class Situation(NamedTuple):
@@ -30,33 +34,56 @@ class Situation(NamedTuple):
         return split_penalty(self.flags.get("loss", Recipe.loss))
 
 
-def fast(situation: Situation) -> Values:
-    """A small DCGAN with high learning rates and an averaged generator."""
-    on_cpu, flags = situation.device.type == "cpu", situation.flags
-    arch = flags.get("arch", "dcgan")
+def _size(situation: Situation, arch: str) -> Size:
     shrink = min(1, _LARGEST_DEFAULT_SIDE[situation.device.type] / max(situation.data_size))
     fitting = nearest_size(arch, Size(*(round(side * shrink) for side in situation.data_size)))
-    size = flags.get("size", fitting)
-    # Each halving doubles the channels, and they should end at no more than 1,024.
-    width = min(32 if on_cpu else 64, 2048 >> halvings(arch, nearest_size(arch, size)))
+    return situation.flags.get("size", fitting)
+
+
+def _critic_width(device: str, arch: str, size: Size) -> int:
+    """Each halving doubles the channels, so larger images start with fewer."""
+    widest, (least, most) = {"cpu": (256, (16, 32)), "cuda": (1024, (16, 64))}[device]
+    width = min(max(widest >> halvings(arch, nearest_size(arch, size)), least), most)
+    # Other architectures keep more of their channels at the image's own size.
+    return min(width, 2048 >> halvings(arch, nearest_size(arch, size))) // (1 if arch == "dcgan" else 2)
+
+
+def fast(situation: Situation) -> Values:
+    """A small DCGAN, trained by Muon at high rates, with an averaged generator. docs/recipe.md has the evidence."""
+    device, flags, (_, penalty) = situation.device.type, situation.flags, situation.loss
+    arch = flags.get("arch", "dcgan")
+    size = _size(situation, arch)
+    width = _critic_width(device, arch, size)
+    is_small = situation.images < _SMALL_SET and not situation.is_demo
+    steps = _DEMO_STEPS if situation.is_demo else _STEPS[device][is_small]
+    batch = 32 if device == "cpu" else max(64, 16 * situation.ranks)
+    # A step of the same size in each entry moves a wider layer's output further.
+    rate = 2e-3 if device == "cpu" else 1e-3
     return {
         "arch": arch,
         "size": size,
         "noise": 16 if situation.is_demo else 128,
-        "generator_width": width,
+        "generator_width": width if situation.is_demo else width * 3 // 2,
         "critic_width": width,
         # With neither biases nor batch norm, C(αx) = αC(x): the critic could not see wrong contrast.
         "biases": "on",
+        "generator_norm": "none" if arch == "resnet" else "batch",
         # Something has to keep the critic smooth, and a penalty is enough.
-        "critic_norm": "none" if situation.loss[1] else "spectral",
+        "critic_norm": "none" if penalty else "spectral",
         "power_iterations": 1,
-        "penalty_weight": 1.0,
-        "lr_critic": 2e-3,
-        "lr_generator": 1e-3,
+        # γ grows with the number of pixels, as in StyleGAN2-ADA.
+        "penalty_weight": 2.0 if penalty == "gp" else 0.3 * size.width * size.height / 32**2,
+        "batch_size": math.ceil(batch / situation.ranks) * situation.ranks,
+        "optimiser": "muon",
+        "lr_critic": rate,
+        "lr_generator": rate,
         "beta1": 0.0,
         "beta2": 0.99,
-        "average": 0.05,
-        "steps": 4000 if situation.is_demo else 20_000 if on_cpu else 100_000,
+        "anneal": steps,
+        "lr_final": 0.2 if flags.get("anneal", steps) else 1.0,
+        "average": 0.1,
+        "augment": "all" if is_small else "none",
+        "steps": steps,
     }
 
 

@@ -61,6 +61,7 @@ _LAYERS: dict[str, tuple[int, type[_Convolution | _Linear]]] = {
     "AddmmBackward0": (1, _Linear),
     "MmBackward0": (0, _Linear),
 }
+_TINY = 1e-18  # Stands in for a weight of zero, and leaves room below it in float32.
 _GATES = ("ReluBackward0", "LeakyReluBackward1")
 _RESHAPES = ("ViewBackward0", "UnsafeViewBackward0", "CloneBackward0", "ToCopyBackward0")
 
@@ -147,9 +148,14 @@ class ClosedForm:
             node: _LAYERS[graph.kind(node)][1](node) for node in sources if graph.kind(node) in _LAYERS
         }
         self._signs = {node: node._saved_result.detach() for node in sources if graph.kind(node) in _GATES}
-        # Where no sample of the loss needs its input gradient, w can be the seed, which saves a product.
-        self._seeded = wanted.start >= len(w)
+        self._overlaps = wanted.start < len(w)
+        # Seeding with w saves multiplying every activation by it. Where a sample's own input gradient is
+        # wanted too, that and v are divided by w instead, for which float16 lacks the range.
+        self._seeded = not self._overlaps or images.dtype != torch.float16
+        if self._overlaps:
+            w = torch.where(w.abs() < _TINY, _TINY, w)
         seed = F.pad(w, (0, len(images) - len(w)), value=1) if self._seeded else torch.ones_like(logits)
+        self._seed = seed.view(-1, *[1] * (images.ndim - 1))
         edges = [GradientEdge(node, 0) for node in self._layers]
         self._deltas = dict(
             zip(self._layers, torch.autograd.grad(logits, edges, seed.view_as(logits)), strict=True)
@@ -157,12 +163,16 @@ class ClosedForm:
         # The step back to three channels is a slow one, so it is taken for no more samples than need it.
         node, first = next(iter(self._layers.items()))
         self.input_gradient = first.input_gradient(first.input[wanted], self._deltas[node][wanted])
+        if self._overlaps:
+            self.input_gradient = self.input_gradient / self._seed[wanted]
 
     @torch.no_grad()
     def gradients(self, parameters: Sequence[Tensor], v: Tensor | None) -> tuple[Tensor, ...]:
         """The parameters' gradients. This uses up the pass: the images and activations are overwritten."""
         edges, gradients = [], []
         first = next(iter(self._sources.values()))[0]
+        if v is not None and self._overlaps:
+            v = (v / self._seed[self._penalised]).to(next(iter(self._layers.values())).input.dtype)
         tangents, unread = {first: v}, self._readers.copy()
         for node, sources in self._sources.items():
             unread.subtract(sources)

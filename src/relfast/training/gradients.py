@@ -165,7 +165,7 @@ class Gradients:
             (v,) = torch.autograd.grad(penalty, penalised, factors.penalty)
         if verdict.w_g is not None:
             # The critic's own pass has given ∂C/∂x at the fakes, so the generator needs no pass of it.
-            at_fakes = (g[n - wanted.start :][:n] * verdict.w_g.view(-1, 1, 1, 1)).to(g.dtype)
+            at_fakes = (g[n - wanted.start :][:n] * verdict.w_g.view(-1, 1, 1, 1)).to(self._dtype)
         return Result(verdict, backward.gradients(self._critic_parameters, v), (), report), at_fakes
 
     def _by_batch(

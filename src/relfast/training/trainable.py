@@ -1,5 +1,6 @@
 """A network with its master weights and its optimiser."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -8,9 +9,15 @@ from torch.optim.adam import adam
 
 from relfast import models
 from relfast.config import Recipe
+from relfast.models.layers import last
+from relfast.training import muon
 from relfast.training.spectral import SpectralNorm
 
 _FIRST_SCALE, _STEPS_BEFORE_DOUBLING = 1024.0, 1000
+
+
+def _matrix(weight: Tensor) -> Tensor:
+    return last(weight) if weight.ndim == 4 else weight
 
 
 def _copy(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor], groups: list[list[str]]) -> None:
@@ -31,10 +38,17 @@ class Trainable:
         self.network = network.to(device).to(memory_format=torch.channels_last)
         self.parameters = list(network.parameters())
         self._recipe = recipe
-        size = sum(parameter.numel() for parameter in self.parameters)
-        wide = torch.promote_types(dtype, torch.float32)
+        self._dtype, wide = dtype, torch.promote_types(dtype, torch.float32)
+        # Adam's parameters come first in the buffers, and Muon's after them.
+        named = dict(network.named_parameters())
+        by_muon = models.hidden_weights(network) if recipe.optimiser == "muon" else []
+        layout = [*(name for name in named if name not in by_muon), *by_muon]
+        *starts, size = itertools.accumulate((named[name].numel() for name in layout), initial=0)
+        self._starts = dict(zip(layout, starts, strict=True))
+        self._split = self._starts[by_muon[0]] if by_muon else size
         self.master, self.gradient, self._mean, self._square = (
-            torch.zeros(size, dtype=wide, device=device) for _ in range(4)
+            torch.zeros(length, dtype=wide, device=device)
+            for length in (size, size, self._split, self._split)
         )
         self._updates, self.skipped = torch.zeros((), device=device), torch.zeros((), device=device)
         # float16's small gradients would be flushed to zero, so its losses are multiplied by `scale`.
@@ -43,6 +57,7 @@ class Trainable:
         self._steady = torch.zeros((), dtype=torch.int32, device=device)
 
         self._masters, self._gradients = self.views(self.master), self.views(self.gradient)
+        self._matrices = [(_matrix(self._masters[name]), _matrix(self._gradients[name])) for name in by_muon]
         kept_wide = models.wide_weights(network)
         for name, parameter in network.named_parameters():
             self._masters[name].copy_(parameter.detach())
@@ -63,10 +78,10 @@ class Trainable:
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         """A flat buffer as one tensor for each parameter."""
-        parts = flat.split([parameter.numel() for parameter in self.parameters])
         return {
-            name: part.as_strided(parameter.shape, parameter.stride())
-            for (name, parameter), part in zip(self.network.named_parameters(), parts, strict=True)
+            name: flat.as_strided(parameter.shape, parameter.stride(), self._starts[name])
+            for name, parameter in self.network.named_parameters()
+            if self._starts[name] < len(flat)
         }
 
     def refresh(self) -> None:
@@ -94,12 +109,12 @@ class Trainable:
             self.gradient.add_(earlier)
 
     def update(self, lr: Tensor) -> None:
-        """One step of Adam. A non-finite gradient changes no weight."""
+        """One step of the optimiser. A non-finite gradient changes no weight."""
         unscale = self.scale.reciprocal() if self._scaled else self.scale
         torch._amp_foreach_non_finite_check_and_unscale_([self.gradient], self.skipped.zero_(), unscale)
         adam(
-            [self.master],
-            [self.gradient],
+            [self.master[: self._split]],
+            [self.gradient[: self._split]],
             [self._mean],
             [self._square],
             [],
@@ -114,6 +129,14 @@ class Trainable:
             amsgrad=False,
             maximize=False,
         )
+        if self._matrices:
+            rest = self.gradient[self._split :]
+            if self._recipe.weight_decay:
+                rest.add_(self.master[self._split :], alpha=self._recipe.weight_decay)
+            rest.nan_to_num_(0, 0, 0)
+            rate = lr * (1 - self.skipped)
+            for weight, gradient in self._matrices:
+                muon.update(weight, gradient, rate, self._dtype)
         if self._scaled:
             torch._amp_update_scale_(self.scale, self._steady, self.skipped, 2.0, 0.5, _STEPS_BEFORE_DOUBLING)
         if self.spectral:
