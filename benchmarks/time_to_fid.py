@@ -6,7 +6,6 @@ Flags that it does not know go to relfast.train.
 
 import argparse
 import os
-import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -90,13 +89,11 @@ class Race:
 
     def ours(self, seed: int, target: float) -> RunFolder:
         """Scored often until it meets the target, and then taken on to its own end."""
-        folder, cold = RunFolder(self._args.out / f"relfast-{seed}"), seed == self._args.seeds[0]
+        folder = RunFolder(self._args.out / f"relfast-{seed}")
         caches = {"TORCHINDUCTOR_CACHE_DIR": str(self._args.out.absolute() / "compiled")}
         limits = [f"--steps={self._config.steps}", f"--max-seconds={self._args.seconds}"]
         flags = [*self._extra, *limits, f"--seed={seed}", f"--out={folder.path}"]
         if not (folder.metrics.exists() and first_to_reach(log.read(folder.metrics), target)):
-            if cold:
-                shutil.rmtree(caches["TORCHINDUCTOR_CACHE_DIR"], ignore_errors=True)
             self._run(
                 "relfast.train",
                 [*flags, f"--target-score={target}", f"--eval-every={self._args.every}"],
@@ -137,7 +134,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--seconds", type=float, default=1200, help="of training, at most, for each contender"
     )
     parser.add_argument(
-        "--seeds", type=int, nargs="+", default=[1, 2, 3], help="the first compiles from cold"
+        "--seeds", type=int, nargs="+", default=[1, 2, 3], help="the first --jobs compile from cold"
     )
     parser.add_argument("--every", type=int, default=500, help="steps between relfast's early scores")
     parser.add_argument(

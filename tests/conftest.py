@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from relfast.data.loaders import has_dali
+
 os.environ["RELFAST_OFFLINE"] = "1"
 
 settings.register_profile(
@@ -21,6 +23,8 @@ settings.load_profile("quick")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if "dali" in item.name and not has_dali():
+        pytest.skip("needs DALI, which is for Linux alone")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -52,7 +52,11 @@ def test_an_archive_gives_what_its_folder_does(photos, name):
     assert np.array_equal(packed.all(), folder.all())
     assert packed.fingerprint == folder.fingerprint
     assert (packed.classes, packed.labels.tolist()) == ({"cat": 2, "dog": 2}, [0, 0, 1, 1])
-    assert np.abs(through("dali", name)[0] - folder.all()).mean() < 1.5
+
+
+@pytest.mark.parametrize("name", ARCHIVES)
+def test_dali_reads_an_archive(photos, name):
+    assert np.abs(through("dali", archive(name))[0] - prepared()[0].all()).mean() < 1.5
 
 
 @pytest.mark.parametrize("name", ARCHIVES)

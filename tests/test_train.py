@@ -181,6 +181,14 @@ def test_info_reports_the_build(capsys):
     assert facts["fused ops on cpu"] == "working"
 
 
+@pytest.mark.parametrize("metric", ["fid", "fd:resnet18.a1_in1k", "swd"])
+def test_a_default_run_is_scored_several_times_on_the_way(capsys, metric):
+    train.main(["--data=data.npz", "--size=64", "--device=cpu", "--dry-run", "--metric", metric])
+    settings = json.loads(capsys.readouterr().out)
+    assert 3 <= settings["steps"] / settings["eval_every"] <= 16
+    assert (settings["eval_samples"], settings["full_score"]) == (256 if metric == "fid" else 1024, "off")
+
+
 def test_without_the_weights_auto_says_that_it_is_not_fid(capsys):
     start("--steps=1", "--metric=auto")
     assert "Scoring with swd and not FID" in capsys.readouterr().err

@@ -65,7 +65,9 @@ def _sets(args: argparse.Namespace) -> tuple[Reals, Fakes]:
             raise UserError(f"--size is for two sets of images. This generator draws {size}")
     elif statistics.is_statistics(fake_path):
         fakes = statistics.read(fake_path)
-        size, channels = args.size or (source and _own_size(source)), source.channels if source else 3
+        if not source:
+            return statistics.read(real_path), fakes
+        size, channels = args.size or _own_size(source), source.channels
     else:
         drawn = open_source(args.second)
         size, channels = args.size or _own_size(drawn), max(drawn.channels, source.channels if source else 1)

@@ -42,14 +42,15 @@ def _size(situation: Situation, arch: str) -> Size:
 
 def _critic_width(device: str, arch: str, size: Size) -> int:
     """Each halving doubles the channels, so larger images start with fewer."""
-    widest, (least, most) = {"cpu": (256, (16, 32)), "cuda": (1024, (16, 64))}[device]
-    width = min(max(widest >> halvings(arch, nearest_size(arch, size)), least), most)
-    # Other architectures keep more of their channels at the image's own size.
-    return min(width, 2048 >> halvings(arch, nearest_size(arch, size))) // (1 if arch == "dcgan" else 2)
+    widest, least, most = {"cpu": (128, 16, 32), "cuda": (512, 16, 64)}[device]
+    doublings = halvings(arch, nearest_size(arch, size)) - 1
+    width = min(max(widest >> doublings, least), most, 1024 >> doublings)
+    # The other architectures have layers at the image's own size, which cost more.
+    return width if arch == "dcgan" else width // 2
 
 
 def fast(situation: Situation) -> Values:
-    """A small DCGAN, trained by Muon at high rates, with an averaged generator. docs/recipe.md has the evidence."""
+    """A small DCGAN, trained by Muon, with an averaged generator. docs/recipe.md has the evidence."""
     device, flags, (_, penalty) = situation.device.type, situation.flags, situation.loss
     arch = flags.get("arch", "dcgan")
     size = _size(situation, arch)
@@ -57,7 +58,7 @@ def fast(situation: Situation) -> Values:
     is_small = situation.images < _SMALL_SET and not situation.is_demo
     steps = _DEMO_STEPS if situation.is_demo else _STEPS[device][is_small]
     batch = 32 if device == "cpu" else max(64, 16 * situation.ranks)
-    # A step of the same size in each entry moves a wider layer's output further.
+    # A GPU's layers are wider, so a step of the same size in each entry moves their outputs further.
     rate = 2e-3 if device == "cpu" else 1e-3
     return {
         "arch": arch,

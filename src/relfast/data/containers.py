@@ -68,7 +68,8 @@ class Folder(Container):
         self.cache = Cache(str(path), found, writable)
 
     def _walk(self) -> Iterator[tuple[str, tuple[int, int, int]]]:
-        seen, folders, links = set(), [""], []
+        seen, folders = set(), [""]
+        links: list[str] = []
         while folders or links:
             # Real folders come first, so that a second way to one is the one that is left out.
             prefix = folders.pop() if folders else links.pop()

@@ -47,7 +47,7 @@ def _pipeline(images: Images, order: Order, device: torch.device, first: int) ->
     with pipeline:
         # relfast's own order feeds it, so shards and restarts are those of the other loaders.
         files, start, end = fn.external_source(_batches(images, order, first), num_outputs=3)
-        colours = types.GRAY if images.channels == 1 else types.RGB
+        colours = types.DALIImageType.GRAY if images.channels == 1 else types.DALIImageType.RGB
         decoded = fn.decoders.image(files, device="mixed" if on_gpu else "cpu", output_type=colours)
         pipeline.set_outputs(
             fn.resize(
@@ -56,7 +56,7 @@ def _pipeline(images: Images, order: Order, device: torch.device, first: int) ->
                 roi_start=start,
                 roi_end=end,
                 roi_relative=True,
-                interp_type=types.INTERP_LANCZOS3,
+                interp_type=types.DALIInterpType.INTERP_LANCZOS3,
                 antialias=True,
             )
         )

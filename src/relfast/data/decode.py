@@ -87,7 +87,7 @@ def is_grey(image: Image.Image) -> bool:
 def _is_plain(image: Image.Image) -> bool:
     """Whether any decoder would give the same pixels as `fit` starts from."""
     usual = image.mode in ("RGB", "L") and not image.has_transparency_data
-    whole = image.format == "JPEG" or (image.format == "PNG" and orientation(image) == 1)
+    whole = image.format in ("JPEG", "MPO") or (image.format == "PNG" and orientation(image) == 1)
     return usual and whole and not to_srgb(image.info.get("icc_profile"), image.mode)
 
 

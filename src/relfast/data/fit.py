@@ -1,7 +1,9 @@
 """Turns any decoded image into a run's channels and size."""
 
+import contextlib
 import functools
 import io
+import struct
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
@@ -28,13 +30,19 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 def orientation(image: Image.Image) -> int:
-    value = image.getexif().get(ExifTags.Base.Orientation) if {"exif", "xmp"} & image.info.keys() else 1
-    return value if value in _TURNS else 1
+    """By the EXIF block alone, as browsers and DALI go. A TIFF has none, and Pillow turns it itself."""
+    if not image.info.get("exif"):
+        return 1
+    with contextlib.suppress(SyntaxError, ValueError, struct.error):  # A damaged block spoils no pixel.
+        (exif := Image.Exif()).load(image.info["exif"])
+        if (value := exif.get(ExifTags.Base.Orientation)) in _TURNS:
+            return int(value)
+    return 1
 
 
 def as_stored(image: Image.Image, size: tuple[int, int]) -> Size:
-    """An upright size as the file has it, or the reverse. Pillow itself turns a TIFF."""
-    return Size(*size[::-1]) if image.format != "TIFF" and orientation(image) >= 5 else Size(*size)
+    """An upright size as the file has it, or the reverse."""
+    return Size(*size[::-1]) if orientation(image) >= 5 else Size(*size)
 
 
 def crop_box(source: tuple[float, float], size: Size) -> tuple[float, float, float, float]:
@@ -88,7 +96,6 @@ def fit(
         image.info.get("icc_profile"),
         as_stored(image, size),
     )
-    turn = None if image.format == "TIFF" else turn
     # The rest is done on the small image, where it costs little.
     image = _eight_bit(image)
     if image.size != stored:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -49,7 +50,8 @@ def _scores(panel: Axes, runs: Mapping[str, Summary], target: float | None) -> N
             )
             panel.legend()
         samples = lines[0].get("quick_samples", lines[0]["score_samples"])
-        panel.set_title(f"{lines[0]['metric']}, {samples:,} samples (lower is better)", parse_math=False)
+        panel.set_title(lines[0]["metric"], parse_math=False)
+        panel.set_ylabel(f"score on {samples:,} samples (lower is better)")
     if target is not None:
         panel.axhline(target, color="grey", linestyle="--", linewidth=1)
     _log_scale(panel)
@@ -63,7 +65,11 @@ def _series(panel: Axes, runs: Mapping[str, Summary], series: Mapping[str, str])
         for key, look in zip(series, looks, strict=True):
             lines = [line for line in run.all.lines if line.get(key) is not None]
             if any(values := [line[key] for line in lines]):
-                style = {"color": f"C{number}", "marker": "." * (len(lines) < 3), "linewidth": 1.2} | look
+                style: dict[str, Any] = {
+                    "color": f"C{number}",
+                    "marker": "." * (len(lines) < 3),
+                    "linewidth": 1.2,
+                } | look
                 panel.plot([line["step"] for line in lines], values, **style)
     if not panel.lines:
         panel.text(

@@ -32,7 +32,7 @@ def read(path: Path) -> Iterator[Line]:
 
 def quick_score(line: Line) -> float:
     """The score that compares with the run's others: a line with a full one keeps it apart."""
-    return line.get("quick_score", line["score"])
+    return line["quick_score" if "quick_score" in line else "score"]
 
 
 class Thinned:

@@ -51,6 +51,7 @@ def distance(a: Gaussian, b: Gaussian) -> float:
 class FrechetDistance(Metric):
     def __init__(self, name: str, network: Network) -> None:
         self.name, self.network, self.flops = name, network, network.flops
+        self.final_flops = 100 * network.width**3  # Eigenvalues in float64 run far below the peak.
 
     def load(self, weights: str | None) -> None:
         self.weights = self.network.load(Path(weights).expanduser() if weights else None)

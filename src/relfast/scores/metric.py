@@ -31,6 +31,7 @@ class Metric(ABC):
 
     name: str
     flops: float  # For one image.
+    final_flops = 0.0  # For the distance itself.
     weights: str | None = None  # Their SHA-256, once they are loaded.
 
     def load(self, weights: str | None) -> None:  # noqa: B027

@@ -13,7 +13,7 @@ _SIDE = 32
 
 def _vectors(images: Tensor) -> Tensor:
     """Scaled so that a distance is the root mean square of the difference in grey levels."""
-    shape = [min(side, _SIDE) for side in images.shape[2:]]
+    shape = min(images.shape[2], _SIDE), min(images.shape[3], _SIDE)
     x = F.adaptive_avg_pool2d(as_colour(images).cpu().double(), shape).flatten(1)
     return x / x.shape[1] ** 0.5
 

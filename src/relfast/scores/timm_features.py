@@ -2,6 +2,7 @@
 
 import pickle
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -48,10 +49,9 @@ class TimmFeatures(Network):
         if name not in known:
             raise unknown("timm model", name, [n for n in known if n.startswith(name)] or known, most=5)
         self._name, self.device, is_dinov2 = name, device, "dinov2" in name
+        options: dict[str, Any] = {"dynamic_img_size": True} if is_dinov2 else {}
         with torch.random.fork_rng(devices=[]):
-            network = timm.create_model(
-                name, num_classes=0, **{"dynamic_img_size": True} if is_dinov2 else {}
-            )
+            network = timm.create_model(name, num_classes=0, **options)
         self._config: dict = network.pretrained_cfg  # type: ignore[assignment]
         self._network = network.eval().requires_grad_(False).to(device).to(memory_format=torch.channels_last)
         self._size = _DINOV2_SIZE if is_dinov2 else self._config["input_size"][1:]

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from relfast.config import Recipe
 from relfast.data import augment
@@ -21,7 +22,7 @@ class Batch(NamedTuple):
     chances: Tensor | None
 
     def part(self, number: int, parts: int) -> "Batch":
-        return self._make(None if x is None else x.chunk(parts)[number] for x in self)
+        return tree_map_only(Tensor, lambda x: x.chunk(parts)[number], self)
 
 
 def _shown(recipe: Recipe, x: Tensor, chances: Tensor | None) -> Tensor:

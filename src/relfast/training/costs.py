@@ -20,7 +20,7 @@ from relfast.names import LOSSES
 _CRITIC_PASSES = {None: 6, "r1": 7, "r1r2": 8, "gp": 10}
 
 # docs/speed.md has the measurements behind the CPU's figures. The GPU's are estimates.
-FLOPS_PER_SECOND = {"cpu": 3e11, "cuda": 3e13}
+_FLOPS_PER_SECOND = {"cpu": 3e11, "cuda": 3e13}
 _SHORTEST_STEP = {"cpu": 2e-3, "cuda": 5e-4}
 _COMPILE_SECONDS = {"cpu": 25, "cuda": 60}
 _COMPILE_GAINS = {"cpu": (0.02, 0.1), "cuda": (0.3, 0.3)}  # For other steps, and for closed-form ones.
@@ -78,7 +78,7 @@ def step_flops(recipe: Recipe) -> int:
 
 def step_seconds(config: Config) -> float:
     device = torch.device(config.device).type
-    return max(step_flops(config) / FLOPS_PER_SECOND[device], _SHORTEST_STEP[device])
+    return max(step_flops(config) / _FLOPS_PER_SECOND[device], _SHORTEST_STEP[device])
 
 
 def run_seconds(config: Config) -> float:

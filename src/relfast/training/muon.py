@@ -1,8 +1,7 @@
 """Muon's update (Jordan et al., 2024), without its momentum, which makes a GAN oscillate.
 
-A few directions, such as overall brightness, make up most of a layer's gradient. Giving every direction a step
-of the same size lets the networks learn fine detail from the start. torch's own Muon reads its learning rate
-on the host, so it cannot be captured in a graph.
+A few directions, such as overall brightness, make up most of a layer's gradient. Muon gives every direction a
+step of the same size. torch's own reads its learning rate on the host, so it cannot be captured in a graph.
 """
 
 import math

@@ -45,7 +45,7 @@ def _checked(flags: Mapping[str, Any]) -> dict[str, Any]:
             settings.check_value(field, given[field.name])
     for name, normal in {"loss": normal_loss, "metric": scores.normal_name}.items():
         if name in given:
-            given[name] = normal(given[name])  # type: ignore[operator]
+            given[name] = normal(given[name])
     for name in given.keys() & {"init_from", "metric_weights"}:
         given[name] = str(Path(given[name]).expanduser().absolute())
     presets.check_name(given.get("preset", "fast"))
@@ -104,7 +104,8 @@ def _continued(given: Mapping[str, Any], old: Config, folder: RunFolder) -> Conf
     )
     if device.type != torch.device(old.device).type or (old.loader == "dali" and not loaders.has_dali()):
         changes = {"loader": "auto", "compile": "auto"} | changes
-    return dataclasses.replace(old, **changes | {"device": str(device)})
+    changes["device"] = str(device)
+    return dataclasses.replace(old, **changes)
 
 
 def _metric(config: Config, world: World, load: bool) -> Metric | None:

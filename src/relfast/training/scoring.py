@@ -16,10 +16,12 @@ from relfast.training import costs
 from relfast.training.step import Step
 
 _FLOPS_A_SCORE = {"cpu": 4.2e12, "cuda": 3e13}
+# A feature network runs nearer a CPU's peak than training does. On a GPU it lacks the tensor cores.
+_FLOPS_PER_SECOND = {"cpu": 4.5e11, "cuda": 2e13}
 _FEWEST_SAMPLES, _SWD_SAMPLES = 128, 1024
 _STEPS_UNIT = {"cpu": 500, "cuda": 1000}
 # Of the time in training. Together they keep scoring under a fifth of the whole.
-_QUICK_SHARE, _FULL_SHARE = 1 / 6, 1 / 14
+_QUICK_SHARE, _FULL_SHARE = 1 / 5, 1 / 20
 
 
 def quick_samples(metric: Metric | None, device: torch.device) -> int:
@@ -30,10 +32,10 @@ def quick_samples(metric: Metric | None, device: torch.device) -> int:
 
 
 def _seconds(config: Config, metric: Metric | None, samples: int, reals: int = 0) -> float:
-    flops = (samples + reals) * (metric.flops if metric else 0) + samples * costs.network_costs(config)[
-        0
-    ].flops
-    return flops / costs.FLOPS_PER_SECOND[torch.device(config.device).type]
+    flops: float = samples * costs.network_costs(config)[0].flops
+    if metric:
+        flops += (samples + reals) * metric.flops + metric.final_flops
+    return flops / _FLOPS_PER_SECOND[torch.device(config.device).type]
 
 
 def interval(config: Config, metric: Metric | None) -> int:

@@ -137,7 +137,7 @@ class Step:
     def _collect(self, role: Role, batch: Batch, factors: Factors) -> Result:
         """Leave this rank's gradients with the networks. The rest of the result is returned."""
         parts = [batch.part(number, self._parts) for number in range(self._parts)]
-        verdict, penalty = None, None
+        verdict, penalties = None, []
         if len(parts) > 1:
             real, fake = torch.cat([self.gradients.logits(part) for part in parts], 1)
             verdict = self.gradients.weigh(role, real, fake, factors)
@@ -146,8 +146,8 @@ class Step:
             for network, gradients in ((self.critic, result.critic), (self.generator, result.generator)):
                 if gradients:
                     network.collect(gradients, add=number > 0)
-            penalty = result.penalty if penalty is None else penalty + result.penalty
-        return Result(result.verdict, penalty=penalty)
+            penalties += [] if result.penalty is None else [result.penalty]
+        return Result(result.verdict, penalty=sum(penalties[1:], penalties[0]) if penalties else None)
 
     def skipped(self) -> bool:
         """Whether either network's last update was skipped. This waits for the device."""
