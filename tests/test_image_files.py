@@ -198,10 +198,15 @@ def test_mixed_sizes_are_antialiased_and_cropped_about_their_centres(loader):
 def test_the_loaders_agree_on_sharp_pictures(device):
     for seed in range(4):
         noise = np.random.default_rng(seed).integers(0, 256, (30 + seed, 50, 3), dtype=np.uint8)
-        write(f"photos/{seed}.jpg", Image.fromarray(noise).resize((333, 201 + 40 * seed)), quality=95)
+        write(
+            f"photos/{seed}.jpg",
+            Image.fromarray(noise).resize((333 + 11 * seed, 201 + 40 * seed)),
+            quality=95,
+        )
     resident, cached, dali = (through(loader, device=device)[0] for loader in LOADERS)
     assert np.array_equal(resident, cached)
-    assert_all_like(dali, resident, 4, mean=2.5)
+    assert_all_like(dali[:3], resident[:3], 3, mean=2.5)
+    assert_all_like(dali[3:], resident[3:], 1, mean=5)  # Just large enough to be decoded at an eighth.
 
 
 @pytest.mark.parametrize(("count", "batch"), [(10, 4), (3, 8)])
