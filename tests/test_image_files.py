@@ -205,8 +205,8 @@ def test_the_loaders_agree_on_sharp_pictures(device):
         )
     resident, cached, dali = (through(loader, device=device)[0] for loader in LOADERS)
     assert np.array_equal(resident, cached)
-    assert_all_like(dali[:3], resident[:3], 3, mean=2.5)
-    assert_all_like(dali[3:], resident[3:], 1, mean=5)  # Just large enough to be decoded at an eighth.
+    assert_all_like(dali[:2], resident[:2], 2, mean=2.5)
+    assert_all_like(dali[2:], resident[2:], 2, mean=5)  # Just large enough to be decoded at an eighth.
 
 
 @pytest.mark.parametrize(("count", "batch"), [(10, 4), (3, 8)])

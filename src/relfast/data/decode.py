@@ -94,7 +94,7 @@ def _is_plain(image: Image.Image) -> bool:
 def decode(data: bytes, size: Size, channels: int) -> Item:
     with opened(data) as image:
         original, extent = as_stored(image, image.size), None
-        # A JPEG can be decoded at down to an eighth of its size. That aliases, unless the filter has a margin.
+        # A JPEG can be decoded at down to an eighth. That aliases, unless the filter has a margin.
         if draft := image.draft(None, as_stored(image, (size.width * 7 // 5, size.height * 7 // 5))):
             extent = draft[1][2:]
         pixels = fit(image, size, channels, extent)
