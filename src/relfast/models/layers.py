@@ -63,11 +63,11 @@ class Critic(nn.Sequential):
 
 
 def latent(architecture: Architecture, noise: Tensor, labels: Tensor | None) -> Tensor:
-    """The generator's input: the noise, and the class as a one-hot vector of the same length."""
+    """The generator's input: the noise and a one-hot class. A longer class vector drowns out the noise."""
     if labels is None:
         return noise
     chosen = labels[:, None] == torch.arange(architecture.classes, device=labels.device)
-    return torch.cat([noise, chosen.to(noise.dtype) * math.sqrt(architecture.noise)], 1)
+    return torch.cat([noise, chosen.to(noise.dtype)], 1)
 
 
 def doubling(architecture: Architecture, inputs: int, outputs: int, bias: bool) -> list[nn.Module]:
