@@ -55,6 +55,15 @@ def tiny_step(device="cpu", dtype=None, custom_loss=None, micro_batch=None, worl
     return Step(recipe, images, torch.device(device), **options)
 
 
+def disturbed(step):
+    """Layers that start at zero would hide the gradients behind them, and leave gates to rounding."""
+    torch.manual_seed(0)
+    for network in (step.critic, step.generator):
+        network.master.add_(0.05 * torch.randn_like(network.master))
+        network.refresh()
+    return step
+
+
 def advance(step, numbers):
     for number in numbers:
         step.seek(number)

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_map
 
 from relfast.settings import Size
 from relfast.training import accelerate
-from tests.helpers import advance, assert_near, snapshot, tiny_step
+from tests.helpers import advance, assert_near, disturbed, snapshot, tiny_step
 
 CRITICS = [
     {},
@@ -81,14 +81,13 @@ def test_the_trace_notices_a_host_read_and_a_frozen_scalar():
 @pytest.mark.parametrize("settings", [CRITICS[0], CRITICS[3], CRITICS[4] | {"size": Size(16, 16)}], ids=str)
 def test_a_compiled_step_matches_an_eager_one(device, settings):
     settings = {"arch": "dcgan", **settings, **MOVING}
-    eager, compiled = (tiny_step(device, torch.float64, **settings) for _ in range(2))
+    eager, compiled = (disturbed(tiny_step(device, torch.float64, **settings)) for _ in range(2))
     assert accelerate.compile_step(compiled)
     # From step 1, as when a run is continued. Compiling again here would count as training time.
     with torch.compiler.set_stance("fail_on_recompile"):
         for step in (eager, compiled):
             advance(step, range(1, 4))
-    # Adam magnifies the rounding in gradients that are nearly zero. This is 1 % of one of its steps.
-    torch.testing.assert_close(compiled.state(), eager.state(), rtol=1e-6, atol=2e-6)
+    torch.testing.assert_close(compiled.state(), eager.state())
 
 
 def test_a_missing_compiler_costs_speed_and_not_the_run(caplog):
@@ -114,7 +113,7 @@ def test_a_rehearsal_leaves_the_run_as_it_was():
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("settings", CRITICS, ids=str)
 def test_a_replayed_step_matches_an_eager_one_throughout_a_run(settings, compiled):
-    replayed, eager = (tiny_step("cuda:0", torch.float64, **settings, **MOVING) for _ in range(2))
+    replayed, eager = (disturbed(tiny_step("cuda:0", torch.float64, **settings, **MOVING)) for _ in range(2))
     assert not compiled or accelerate.compile_step(replayed)
     run = accelerate.runner(replayed)
     torch.testing.assert_close(replayed.state(), eager.state(), rtol=0, atol=0)

@@ -15,17 +15,9 @@ from relfast.settings import Size
 from relfast.training import batch as shown
 from relfast.training import muon
 from relfast.training.schedule import schedule
-from tests.helpers import advance, assert_near, tiny_step
+from tests.helpers import advance, assert_near, disturbed, tiny_step
 
 PLAIN = {"arch": "dcgan", "critic_norm": "none", "biases": "on", "size": Size(16, 24)}
-
-
-def disturbed(step):
-    """Layers that start at zero would hide the gradients behind them."""
-    for network in (step.critic, step.generator):
-        network.master.add_(0.05 * torch.randn_like(network.master))
-        network.refresh()
-    return step
 
 
 def by_autograd(step, batch):
