@@ -195,7 +195,7 @@ def test_mixed_sizes_are_antialiased_and_cropped_about_their_centres(loader):
     assert report == ["the originals are of mixed sizes, from 20x15 to 160x300; 1 were enlarged"]
 
 
-def test_the_loaders_agree_on_sharp_pictures(device):
+def test_dali_and_the_other_loaders_agree_on_sharp_pictures(device):
     for seed in range(4):
         noise = np.random.default_rng(seed).integers(0, 256, (30 + seed, 50, 3), dtype=np.uint8)
         write(
@@ -240,7 +240,7 @@ def test_dali_is_given_the_original_files():
     assert not list(Path("cache").rglob("*.pixels"))
 
 
-def test_auto_streams_only_what_does_not_fit(monkeypatch):
+def test_auto_takes_dali_only_for_files_that_do_not_fit(monkeypatch):
     def choice(pixels, is_files=True):
         return loaders.choose("auto", pixels, 3, is_files, torch.device("cpu"))
 
