@@ -15,7 +15,7 @@ from relfast.downloads import offline, sha256
 from relfast.errors import UserError, unknown
 from relfast.scores.network import Network
 
-_DINOV2_SIZE = (224, 224)  # As it is used for scoring (Stein et al., 2023); timm's own is 518.
+_DINOV2_SIZE = (224, 224)  # timm's own 518 px is over five times the work.
 
 
 def _tensors(path: Path) -> dict[str, Tensor]:
