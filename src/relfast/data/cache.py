@@ -16,8 +16,9 @@ from relfast.runs.files import replacing
 _VERSION = 1  # Raised when the same files would give other pixels.
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:20]
+def digest(value: object) -> str:
+    """A file name that stands for this value."""
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
 
 
 def stamp(status: os.stat_result) -> tuple[int, int, int]:
@@ -28,8 +29,8 @@ def stamp(status: os.stat_result) -> tuple[int, int, int]:
 class Cache:
     def __init__(self, source: str, state: object, writable: bool) -> None:
         """`state` is anything whose text changes when the source does."""
-        self.folder = cache_folder() / "images" / _digest(source)
-        self._prefix, self.writable = _digest((_VERSION, state)), writable
+        self.folder = cache_folder() / "images" / digest(source)
+        self._prefix, self.writable = digest((_VERSION, state)), writable
 
     def path(self, name: str) -> Path:
         return self.folder / f"{self._prefix}-{name}"

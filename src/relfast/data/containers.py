@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 from relfast.data.cache import Cache, stamp
 from relfast.errors import UserError
 
-# zipfile raises the last two for a member that is encrypted, or packed by a method that it lacks.
+# zipfile raises RuntimeError for a member that is encrypted, or packed by a method that it lacks.
 READ_ERRORS = (
     OSError,
     EOFError,
@@ -172,14 +172,12 @@ def open_container(path: Path, writable: bool) -> Container:
     if path.is_dir():
         return Folder(path, writable)
     suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
-    kind = (
-        Zip
-        if path.suffix.lower() in (".zip", ".cbz")
-        else Tar
-        if suffixes & {".tar", ".tgz", ".tbz2", ".txz"}
-        else None
-    )
-    if kind is None:
+    kind: type[_Archive]
+    if path.suffix.lower() in (".zip", ".cbz"):
+        kind = Zip
+    elif suffixes & {".tar", ".tgz", ".tbz2", ".txz"}:
+        kind = Tar
+    else:
         raise UserError(f"{path} is not a folder, a zip or tar archive, or a .npy or .npz file")
     try:
         return kind(path, writable)

@@ -1,7 +1,6 @@
 """A set's mean and covariance of features, in pytorch-fid's file format, and the cache of them."""
 
 import contextlib
-import hashlib
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from filelock import FileLock
 from torch import Tensor
 
 from relfast.data import arrays
+from relfast.data.cache import digest
 from relfast.downloads import cache_folder, own_folder
 from relfast.errors import UserError
 from relfast.runs.files import replacing
@@ -39,11 +39,7 @@ def read(path: Path) -> Gaussian:
 
 
 def cache_path(*key: object) -> Path:
-    return (
-        cache_folder()
-        / "statistics"
-        / f"{hashlib.sha256(ascii((_VERSION, key)).encode()).hexdigest()[:32]}.npz"
-    )
+    return cache_folder() / "statistics" / f"{digest((_VERSION, key))}.npz"
 
 
 def cached(path: Path) -> Gaussian | None:

@@ -136,9 +136,9 @@ class Step:
 
     def _collect(self, role: Role, batch: Batch, factors: Factors) -> Result:
         """Leave this rank's gradients with the networks. The rest of the result is returned."""
-        parts = [batch.part(number, self._parts) for number in range(self._parts)]
-        verdict, penalties = None, []
-        if len(parts) > 1:
+        parts, verdict, penalties = [batch], None, []
+        if self._parts > 1:
+            parts = [batch.part(number, self._parts) for number in range(self._parts)]
             real, fake = torch.cat([self.gradients.logits(part) for part in parts], 1)
             verdict = self.gradients.weigh(role, real, fake, factors)
         for number, part in enumerate(parts):
