@@ -32,7 +32,7 @@ RELFAST_VECTORISED Sums<A> sum_chunk(const Row row, int64_t begin, int64_t end) 
 template <class Row>
 RELFAST_VECTORISED void map_chunk(const Row row, int64_t begin, int64_t end) {
 #pragma omp simd
-  for (int64_t i = begin; i < end; ++i) row(i);
+  for (int64_t i = begin; i < end; ++i) row.write(i, row(i));
 }
 
 // Calls f(chunk, row, begin, end). Chunks are numbered row by row.

@@ -12,8 +12,10 @@ namespace relfast {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int64_t kElementsPerBlock = 8 * kThreads;
+constexpr int kAhead = 8;
+constexpr int64_t kElementsPerBlock = kAhead * kThreads;
 constexpr int64_t kBlocks = 1024;  // About as many as a large GPU holds at once.
+constexpr int64_t kFewRows = 2;    // As a loss has. Each of them gets the whole of a block.
 
 // The sum is valid in thread 0.
 template <class A>
@@ -25,12 +27,26 @@ __device__ Sums<A> block_sum(Sums<A> mine) {
   return sums;
 }
 
-// One block's share of a row that `parts` blocks walk together.
+// Calls use(i, row(i)) over one block's share of a row that `parts` blocks walk together. The reads come
+// in groups, ahead of any write, so that they need not wait for one another.
+template <class Row, class Use>
+__device__ void walk(const Row& row, int64_t part, int64_t parts, const Use& use) {
+  const int64_t stride = parts * kThreads;
+  for (int64_t i = part * kThreads + threadIdx.x; i < row.size; i += kAhead * stride) {
+    decltype(row(i)) results[kAhead];
+#pragma unroll
+    for (int k = 0; k < kAhead; ++k) results[k] = row(i + k * stride < row.size ? i + k * stride : i);
+#pragma unroll
+    for (int k = 0; k < kAhead; ++k) {
+      if (i + k * stride < row.size) use(i + k * stride, results[k]);
+    }
+  }
+}
+
 template <class A, class Row>
 __device__ Sums<A> sum_part(const Row& row, int64_t part, int64_t parts) {
   Sums<A> sums{};
-#pragma unroll 4
-  for (int64_t i = part * kThreads + threadIdx.x; i < row.size; i += parts * kThreads) sums = sums + row(i);
+  walk(row, part, parts, [&](int64_t, Sums<A> term) { sums = sums + term; });
   return block_sum(sums);
 }
 
@@ -55,11 +71,13 @@ __global__ void __launch_bounds__(kThreads) reduce_parts(const Job job, Sums<A>*
 
 template <class Job, class A>
 __global__ void __launch_bounds__(kThreads) reduce_rows(const Job job, const Sums<A>* parts, int64_t per_row) {
+  const int lanes = job.rows <= kFewRows ? kThreads : 1, lane = threadIdx.x % lanes;
   Sums<A> total{};
-  for (int64_t r = threadIdx.x; r < job.rows; r += kThreads) {
+  for (int64_t r = threadIdx.x / lanes; r < job.rows; r += kThreads / lanes) {
     Sums<A> sums{};
-    for (int64_t part = 0; part < per_row; ++part) sums = sums + parts[r * per_row + part];
-    total.value += job.row(r).finish(sums);
+    for (int64_t part = lane; part < per_row; part += lanes) sums = sums + parts[r * per_row + part];
+    if (lanes > 1) sums = block_sum(sums);  // Every thread is then on the same row, so all come here.
+    if (lane == 0) total.value += job.row(r).finish(sums);
   }
   total = block_sum(total);
   if (threadIdx.x == 0) job.finish(total.value);
@@ -68,9 +86,7 @@ __global__ void __launch_bounds__(kThreads) reduce_rows(const Job job, const Sum
 template <class Job>
 __global__ void __launch_bounds__(kThreads) map_parts(const Job job) {
   const auto row = job.row(blockIdx.x);
-  const int64_t stride = int64_t(gridDim.y) * kThreads;
-#pragma unroll 4
-  for (int64_t i = int64_t(blockIdx.y) * kThreads + threadIdx.x; i < row.size; i += stride) row(i);
+  walk(row, blockIdx.y, gridDim.y, [&](int64_t i, auto result) { row.write(i, result); });
 }
 
 // The runtime is linked statically, so its errors are not the ones that torch's own checks see.
@@ -90,7 +106,7 @@ class Cuda {
   template <class Job>
   void reduce(const Job& job) const {
     using A = typename Job::A;
-    if (job.rows <= 2 && job.longest() <= 2 * kElementsPerBlock) {
+    if (job.rows <= kFewRows && job.longest() <= 2 * kElementsPerBlock) {
       reduce_whole<<<1, kThreads, 0, stream_>>>(job);
     } else {
       const dim3 blocks = grid(job);

@@ -1,7 +1,7 @@
 // A job is a kernel's maths with no loop around it. cpu.cpp and cuda.cu supply the loops.
 //
 // Every job has `rows`, `longest()` and `row(r)`. A row has `size` and a call operator for element i.
-//   map:    the call writes element i.
+//   map:    the call returns element i's result, and `row.write(i, result)` stores it.
 //   reduce: the call returns element i's Sums. `row.finish(sums)` takes the row's total and returns
 //           the row's share of the job's one scalar, which goes to `job.finish(total)`.
 #pragma once

@@ -111,8 +111,8 @@ struct LossBackward : Batches<T> {
     A upstream, through_mean;
     T *gradient, *partner_gradient;
 
-    RELFAST_INLINE void operator()(int64_t i) const {
-      const A slope = (this->at(i).slope - through_mean) * upstream;
+    RELFAST_INLINE A operator()(int64_t i) const { return (this->at(i).slope - through_mean) * upstream; }
+    RELFAST_INLINE void write(int64_t i, A slope) const {
       gradient[i] = T(slope);
       if constexpr (kPaired) partner_gradient[i] = T(-slope);
     }

@@ -52,7 +52,8 @@ struct PenaltyBackward : Samples<T> {
     A factor;
     T* gradient;
 
-    RELFAST_INLINE void operator()(int64_t i) const { gradient[i] = T(factor * A(values[i])); }
+    RELFAST_INLINE A operator()(int64_t i) const { return factor * A(values[i]); }
+    RELFAST_INLINE void write(int64_t i, A result) const { gradient[i] = T(result); }
   };
 
   RELFAST_INLINE Row row(int64_t r) const {

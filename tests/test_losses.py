@@ -40,7 +40,7 @@ def assert_matches_reference(role, real, fake, name, **options):
 @pytest.mark.parametrize("name", FUSED_LOSSES)
 def test_every_kernel_matches_the_reference(device, name, dtype):
     assert extension.available(device.type)
-    for size in (1, 33, 4097, 70_001):
+    for size in (1, 33, 4095, 4097, 70_001):
         real, fake = (3 * torch.randn(2, size, device=device) + 0.5).to(dtype)
         for role in ROLES:
             assert_matches_reference(role, real + 1, fake, name)

@@ -21,7 +21,7 @@ def assert_matches_reference(g, target):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-@pytest.mark.parametrize("shape", [(1,), (2, 3), (33, 3, 17, 19), (2, 100_003), (3001, 5)], ids=str)
+@pytest.mark.parametrize("shape", [(1,), (2, 3), (33, 3, 17, 19), (2, 1_100_003), (3001, 5)], ids=str)
 def test_every_kernel_matches_the_reference(device, dtype, shape):
     assert extension.available(device.type)
     for target in (1.0, 0.0):
