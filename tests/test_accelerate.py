@@ -1,9 +1,12 @@
 """Compiling and capturing change how fast a step is, and nothing else."""
 
+import gc
+
 import pytest
 import torch
+from torch.autograd.graph import get_gradient_edge
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map_only
 
 from relfast.settings import Size
 from relfast.training import accelerate
@@ -35,16 +38,7 @@ class Trace(TorchDispatchMode):
         self.calls, self.host_reads = [], []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        def frozen(x):
-            return (
-                (x.shape, x.dtype)
-                if isinstance(x, torch.Tensor)
-                else type(x)
-                if isinstance(x, torch.Generator)
-                else x
-            )
-
-        self.calls.append((op, tree_map(frozen, (args, kwargs))))
+        self.calls.append((op, tree_map_only(torch.Tensor, lambda x: (x.shape, x.dtype), (args, kwargs))))
         reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
         # A tensor made from Python's numbers would be a copy from the host.
         if reads or op == torch.ops.aten.lift_fresh.default:
@@ -66,8 +60,26 @@ def test_the_step_can_be_captured(settings, precision):
     addresses = [tensor.data_ptr() for tensor in step.state().values()]
     first, second, later = (traced(step, number) for number in (0, 1, 1000))
     assert first.host_reads == []
+    assert not [op for op, _ in first.calls if torch.Tag.nondeterministic_seeded in op.tags]
     assert first.calls == second.calls == later.calls
     assert addresses == [tensor.data_ptr() for tensor in step.state().values()]
+
+
+@pytest.mark.parametrize("settings", CRITICS, ids=str)
+def test_no_part_of_autograds_graph_outlives_a_step(settings):
+    """A node remembers the stream that it was made on, and one from another stream breaks a capture."""
+    step = tiny_step(**settings)
+    parameters = [*step.critic.parameters, *step.generator.parameters]
+    held = [get_gradient_edge(parameter).node for parameter in parameters]
+    for index in range(len(held)):
+        held[index].metadata["old"] = True
+    gc.disable()  # torch does not collect before it captures.
+    try:
+        advance(step, [0])
+        held.clear()
+        assert not any(get_gradient_edge(parameter).node.metadata for parameter in parameters)
+    finally:
+        gc.enable()
 
 
 def test_the_trace_notices_a_host_read_and_a_frozen_scalar():

@@ -102,7 +102,6 @@ def runner(step: Step) -> Callable[[int], None]:
     launch: Callable[[], None] = step
     if step.device.type == "cuda":
         graph = torch.cuda.CUDAGraph()
-        graph.register_generator_state(step.random)
         with step.rehearsal():
             capture(graph, step, step.seek)
         launch = graph.replay

@@ -76,31 +76,38 @@ class Step:
         self._schedule = Feed(lambda *span: schedule(recipe, *span), device)
         self.history = History(recipe.batch_size, device)
         self._no_penalty = torch.zeros(2, device=device)
-        self.random = torch.Generator(device)
+        self._random = torch.Generator(device)
         self._first_seed = int(np.random.default_rng(recipe.seed).integers(2**62))
+        updates, pictures = len(self._roles), recipe.batch_size * recipe.pack
+        self._noise = torch.empty(updates, pictures, recipe.noise, device=device)
+        self._mix = torch.empty(updates, recipe.batch_size, device=device)
+        varied = recipe.augment != "none" or recipe.flip == "on"
+        self._chances = torch.empty(updates, pictures, CHANCES, device=device) if varied else None
 
     def seek(self, step: int) -> None:
         # A step's randomness follows from its number, so a checkpoint needs no generator's state.
-        self.random.manual_seed(self._first_seed + step)
+        # It is drawn here, as torch's versions differ in how a graph takes a generator.
+        self._random.manual_seed(self._first_seed + step)
+        self._noise.normal_(generator=self._random)
+        for uniform in (self._mix, self._chances):
+            if uniform is not None:
+                uniform.uniform_(generator=self._random)
         for table in (self._data, self._labels, self._schedule, self.history):
             if table:
                 table.seek(step)
 
     def draw(self) -> list[Batch]:
         """This rank's part of each update's batch. Every rank draws the random numbers of the whole."""
-        r, updates = self.recipe, len(self._roles)
 
-        def random(draw: Callable[..., Tensor], count: int, *shape: int) -> Tensor:
-            whole = draw((updates, count, *shape), generator=self.random, device=self.device)
-            return whole[:, self.world.part(count)]
+        def mine(whole: Tensor) -> Tensor:
+            return whole[:, self.world.part(whole.shape[1])]
 
         images = self._data.next().unflatten(0, (self._real_batches, -1))
         labels = self._labels.next().view(self._real_batches, -1) if self._labels else None
-        noise, mix = random(torch.randn, r.batch_size * r.pack, r.noise), random(torch.rand, r.batch_size)
-        varied = r.augment != "none" or r.flip == "on"
-        chances = random(torch.rand, r.batch_size * r.pack, CHANCES) if varied else None
+        noise, mix = mine(self._noise), mine(self._mix)
+        chances = None if self._chances is None else mine(self._chances)
         # A generator loss that ignores the reals has drawn none, and is given the critic's.
-        rows = [min(i, self._real_batches - 1) for i in range(updates)]
+        rows = [min(i, self._real_batches - 1) for i in range(len(self._roles))]
         return [
             Batch(
                 images[row],
