@@ -26,10 +26,10 @@ def _finished(layers: list[nn.Module], norm: str) -> nn.Sequential:
 def generator(a: Architecture) -> nn.Sequential:
     standard = a.arch == "standard"
 
-    def up(inputs: int, outputs: int, bias: bool = standard) -> list[nn.Module]:
+    def up(inputs: int, outputs: int) -> list[nn.Module]:
         if a.upsample == "nearest":
             return [nn.Upsample(scale_factor=2), nn.Conv2d(inputs, outputs, 3, padding=1)]
-        return [nn.ConvTranspose2d(inputs, outputs, 4, stride=2, padding=1, bias=bias)]
+        return [nn.ConvTranspose2d(inputs, outputs, 4, stride=2, padding=1, bias=standard)]
 
     layers: list[nn.Module]
     if standard:
@@ -42,7 +42,7 @@ def generator(a: Architecture) -> nn.Sequential:
     while c > a.generator_width:
         layers += up(c, c // 2) + _after(a, c // 2, a.generator_norm, nn.ReLU(inplace=True))
         c //= 2
-    layers += [nn.Conv2d(c, a.channels, 3, padding=1)] if standard else up(c, a.channels, a.biases == "on")
+    layers += [nn.Conv2d(c, a.channels, 3, padding=1)] if standard else up(c, a.channels)
     return _finished([*layers, nn.Tanh()], a.generator_norm)
 
 
@@ -57,7 +57,7 @@ def critic(a: Architecture) -> nn.Sequential:
         layers += [nn.Flatten(), nn.Linear(inputs * a.base[0] * a.base[1], 1)]
     else:
         for i in range(a.halvings):
-            layers.append(nn.Conv2d(inputs, w * 2**i, 4, stride=2, padding=1, bias=a.biases == "on"))
+            layers.append(nn.Conv2d(inputs, w * 2**i, 4, stride=2, padding=1, bias=False))
             inputs = w * 2**i
             layers += _after(a, inputs, a.critic_norm if i else "none", nn.LeakyReLU(0.2, inplace=True))
         layers.append(nn.Conv2d(inputs, 1, a.base, bias=False))

@@ -17,7 +17,7 @@ from relfast.training import muon
 from relfast.training.schedule import schedule
 from tests.helpers import advance, assert_near, disturbed, tiny_step
 
-PLAIN = {"arch": "dcgan", "critic_norm": "none", "biases": "on", "size": Size(16, 24)}
+PLAIN = {"arch": "dcgan", "critic_norm": "none", "size": Size(16, 24)}
 
 
 def by_autograd(step, batch):
@@ -150,6 +150,7 @@ def fast(side=32, images=50_000, **flags):
 def test_the_defaults_follow_the_data():
     assert fast()["augment"] == "none" != fast(images=200)["augment"]
     assert fast(64, loss="rasgan-r1r2")["penalty_weight"] > fast(32, loss="rasgan-r1r2")["penalty_weight"]
+    assert fast(64)["generator_width"] < fast(64)["critic_width"] == fast(32)["critic_width"]
     assert fast(1024)["size"] == Size(64, 64)
 
 

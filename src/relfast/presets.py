@@ -40,13 +40,15 @@ def _size(situation: Situation, arch: str) -> Size:
     return situation.flags.get("size", fitting)
 
 
-def _critic_width(device: str, arch: str, size: Size) -> int:
-    """Each halving doubles the channels, so larger images start with fewer."""
-    widest, least, most = {"cpu": (128, 16, 32), "cuda": (512, 16, 64)}[device]
+def _widths(device: str, arch: str, size: Size) -> tuple[int, int]:
+    """The generator's and the critic's. Each halving doubles them, so large images start with fewer."""
+    generators_widest, most = {"cpu": (128, 32), "cuda": (512, 64)}[device]
     doublings = halvings(arch, nearest_size(arch, size)) - 1
-    width = min(max(widest >> doublings, least), most, 1024 >> doublings)
+    # A narrow critic limits the detail, and a narrow generator mostly saves time.
+    critic = min(most, 1024 >> doublings)
+    generator = min(critic, max(generators_widest >> doublings, 16))
     # The other architectures have layers at the image's own size, which cost more.
-    return width if arch == "dcgan" else width // 2
+    return (generator, critic) if arch == "dcgan" else (generator // 2, critic // 2)
 
 
 def fast(situation: Situation) -> Values:
@@ -54,7 +56,7 @@ def fast(situation: Situation) -> Values:
     device, flags, (_, penalty) = situation.device.type, situation.flags, situation.loss
     arch = flags.get("arch", "dcgan")
     size = _size(situation, arch)
-    width = _critic_width(device, arch, size)
+    generator_width, critic_width = _widths(device, arch, size)
     is_small = situation.images < _SMALL_SET and not situation.is_demo
     steps = _DEMO_STEPS if situation.is_demo else _STEPS[device][is_small]
     batch = 32 if device == "cpu" else max(64, 16 * situation.ranks)
@@ -64,10 +66,8 @@ def fast(situation: Situation) -> Values:
         "arch": arch,
         "size": size,
         "noise": 16 if situation.is_demo else 128,
-        "generator_width": width if situation.is_demo else width * 3 // 2,
-        "critic_width": width,
-        # With neither biases nor batch norm, C(αx) = αC(x): the critic could not see wrong contrast.
-        "biases": "on",
+        "generator_width": generator_width,
+        "critic_width": critic_width,
         "generator_norm": "none" if arch == "resnet" else "batch",
         # Something has to keep the critic smooth, and a penalty is enough.
         "critic_norm": "none" if penalty else "spectral",

@@ -37,7 +37,6 @@ class Architecture:
     critic_norm: Norm = setting("spectral", "the critic's normalisation")
     activation: Literal["relu", "tanh", "selu"] = setting("relu", "in both; the critic's relu is leaky")
     upsample: Literal["transposed", "nearest"] = setting("transposed", "how the generator doubles its size")
-    biases: Literal["paper", "on"] = setting("paper", "on adds them to DCGAN's critic and last layer")
     pack: int = setting(1, "images that the critic judges as one sample (PacGAN)", 1, 16)
 
     def __post_init__(self) -> None:

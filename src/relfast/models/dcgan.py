@@ -12,8 +12,7 @@ def generator(a: Architecture) -> nn.Module:
     widths = [a.generator_width << level for level in reversed(range(a.halvings))]
     layers = [Stem(a.latent, widths[0], a.base, bias=False), Unflatten(a.base)]
     for inputs, outputs in pairwise([*widths, a.channels]):
-        bias = a.biases == "on" and inputs == widths[-1]
-        layers += activation(a, inputs, a.generator_norm) + doubling(a, inputs, outputs, bias)
+        layers += activation(a, inputs, a.generator_norm) + doubling(a, inputs, outputs, bias=False)
     return initialised([*layers, nn.Tanh()])
 
 
@@ -22,8 +21,5 @@ def critic(a: Architecture) -> nn.Module:
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise([a.channels * a.pack, *widths]):
         norm = a.critic_norm if layers else "none"
-        layers += [
-            nn.Conv2d(inputs, outputs, 4, 2, 1, bias=a.biases == "on"),
-            *activation(a, outputs, norm, leak=0.2),
-        ]
+        layers += [nn.Conv2d(inputs, outputs, 4, 2, 1, bias=False), *activation(a, outputs, norm, leak=0.2)]
     return Critic(*initialised([*layers, Head(a, widths[-1], bias=False)]))
