@@ -15,6 +15,8 @@ from relfast.scores.metric import Generated
 from relfast.training import plan
 
 SAMPLES = "samples.npy"
+STALLED = 0.8  # A run that stays above this share of its first score has not learned.
+MOST_SEEDS = 3  # That are tried for a baseline that learns.
 _SCORES = 8
 
 

@@ -10,6 +10,7 @@ from benchmarks import report
 from relfast import hardware
 
 RESULTS = []
+WARM_UP_ROUNDS = 5
 
 
 def pytest_addoption(parser):
@@ -46,7 +47,9 @@ def race(benchmark, device):
         return (time.perf_counter() - start) / calls
 
     def run(table, case, contestants, seconds=1.0, **facts):
-        once = [min(timed(function, 1) for _ in range(2)) for function in contestants.values()]
+        # In turn here too: the heap that they share takes a few rounds to stop growing.
+        first = [[timed(function, 1) for function in contestants.values()] for _ in range(WARM_UP_ROUNDS)]
+        once = [min(times) for times in zip(*first, strict=True)]
         calls = max(1, int(0.01 / once[0]))
         rounds = max(3, int(seconds / (calls * sum(once))))
         (_, ours), *others = contestants.items()

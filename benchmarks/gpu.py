@@ -12,13 +12,14 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 from torch.utils.benchmark import Timer
 
 import relfast
+from benchmarks.baseline import MOST_SEEDS, STALLED
 from benchmarks.report import markdown
 from benchmarks.stock import Stock
 from relfast import command, hardware, train
@@ -28,9 +29,8 @@ from relfast.runs import log
 from relfast.runs.folder import RunFolder
 from relfast.training import plan
 
-_KERNEL_TESTS = ["tests/test_losses.py", "tests/test_norm_penalty.py"]
+_KERNEL_TESTS = ["tests/test_losses.py", "tests/test_norm_penalty.py", "-k", "matches_the_reference"]
 _TINY = ["--generator-width=2", "--critic-width=2", "--eval-samples=16", "--steps=4", "--compile=off"]
-_STALLED = 0.8
 
 
 class Parts:
@@ -51,7 +51,7 @@ class Parts:
         tail = "\n".join(result.stdout.splitlines()[-last:])
         return f"`{' '.join(arguments[1:])}`: exit status {result.returncode}\n\n```\n{tail}\n```"
 
-    def _pytest(self, *arguments: str, under: tuple[str, ...] = ()) -> str:
+    def _pytest(self, *arguments: str, under: Sequence[str] = ()) -> str:
         chosen = ["--collect-only"] * self._args.rehearse
         return self._shell(*under, sys.executable, "-m", "pytest", "-q", "-m", "cuda", *chosen, *arguments)
 
@@ -76,36 +76,24 @@ class Parts:
 
     def build(self) -> Iterator[str]:
         dry = ["--dry-run"] * self._args.rehearse
-        yield self._shell(
-            sys.executable,
-            "-m",
-            "pip",
-            "install",
-            *dry,
-            "--no-build-isolation",
-            "--no-deps",
-            "-e",
-            ".",
-            last=3,
-        )
+        options = [*dry, "--no-build-isolation", "--no-deps", "-e", "."]
+        yield self._shell(sys.executable, "-m", "pip", "install", *options, last=3)
         yield self._shell(sys.executable, "-m", "relfast.info")
 
     def tests(self) -> Iterator[str]:
         yield self._pytest("tests", "--ignore=tests/test_accelerate.py", "--continue-on-collection-errors")
 
     def replay(self) -> Iterator[str]:
-        yield self._pytest("tests/test_accelerate.py")
+        yield self._pytest("tests/test_accelerate.py", "-k", "not compiled")
+
+    def compiled_replay(self) -> Iterator[str]:
+        yield self._pytest("tests/test_accelerate.py", "-k", "compiled")
 
     def sanitizer(self) -> Iterator[str]:
         for tool in ("memcheck", "racecheck"):
             # torch's allocator hands out parts of large blocks, inside which an overrun would not be seen.
-            under = (
-                "env",
-                "PYTORCH_NO_CUDA_MEMORY_CACHING=1",
-                "compute-sanitizer",
-                f"--tool={tool}",
-                "--error-exitcode=9",
-            )
+            under = f"env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool {tool}".split()
+            under += ["--kernel-name", "kns=relfast", "--error-exitcode", "9"]
             yield self._pytest(*_KERNEL_TESTS, under=() if self._args.rehearse else under)
 
     def defaults(self) -> Iterator[str]:
@@ -117,22 +105,26 @@ class Parts:
         yield f"The bare command took {time.perf_counter() - start:.1f} s. The target is 30 s."
         lines = self._trained("cats", self._data("cats"), "--size=256", "--metric=swd", "--max-seconds=240")
         memory = 0 if self._args.rehearse else torch.cuda.max_memory_reserved()
-        yield f"Cats at 256 px: swd {lines[0]['score']:.0f} -> {lines[-1]['score']:.0f}."
+        scores = ", ".join(f"{line['score']:.0f}" for line in lines)
+        yield f"Cats at 256 px, in {lines[-1]['step']:,} steps: swd {scores}. Look at cats/samples."
         yield f"That took {memory / 1e9:.1f} GB (target: 8)."
+
+    def _steps(self, *cases: str) -> str:
+        return self._benchmarks(*(f"benchmarks/test_step.py::test_compiled[{case}-bf16]" for case in cases))
 
     def steps(self) -> Iterator[str]:
         yield "Targets: 15x stock for the first; 2x tuned for all."
-        cases = ["cifar10-rasgan-gp", "cifar10-rasgan-r1r2", "cat64-spectral-rasgan-gp"]
-        yield self._benchmarks(*(f"benchmarks/test_step.py::test_compiled[{case}-32-bf16]" for case in cases))
+        yield self._steps("cifar10-rasgan-gp-32", "cifar10-rasgan-r1-32", "cifar10-rasgan-r1r2-32")
 
     def more_steps(self) -> Iterator[str]:
+        yield "Target: 2x tuned."
+        networks = ("fast", "cifar10-one-pass", "cat64-spectral")
+        yield self._steps(*(f"{network}-rasgan-gp-32" for network in networks))
+
+    def other_steps(self) -> Iterator[str]:
         yield "Targets: 1.5x tuned; no slower than tuned; 35 % of the matrix rate."
-        cases = [
-            "cat64-rasgan-gp-32",
-            "cat64-rasgan-32",
-            f"fast-rasgan-gp-{128 if self._args.rehearse else 512}",
-        ]
-        yield self._benchmarks(*(f"benchmarks/test_step.py::test_compiled[{case}-bf16]" for case in cases))
+        large = 128 if self._args.rehearse else 512
+        yield self._steps("cat64-rasgan-gp-32", "cat64-rasgan-32", f"fast-muon-rasgan-gp-{large}")
 
     def ops(self) -> Iterator[str]:
         yield "Targets: 2x eager; 5x eager in a graph; 1.5x compiled."
@@ -148,12 +140,12 @@ class Parts:
     def _baseline(self) -> tuple[float, float]:
         """Its last score, from its recipe in relfast's step, and the time that stock PyTorch would take."""
         recipe = [self._data("cifar10"), "--preset=paper-cifar10", "--loss=rsgan-gp", "--eval-every=100000"]
-        for seed in (1, 2, 3):
+        for seed in range(1, MOST_SEEDS + 1):
             lines = self._trained(f"baseline-{seed}", *recipe, *self._metric, f"--seed={seed}")
-            if self._args.rehearse or lines[-1]["score"] < _STALLED * lines[0]["score"]:
+            if self._args.rehearse or lines[-1]["score"] < STALLED * lines[0]["score"]:
                 break
         else:
-            raise UserError("the baseline has stalled on three seeds")
+            raise UserError(f"the baseline has stalled on {MOST_SEEDS} seeds")
         run = plan.make({}, RunFolder(self._args.out / f"baseline-{seed}"))
         stock = Stock(run.config, run.images.all(), self._device)
         return lines[-1]["score"], lines[-1]["step"] * _seconds(stock)
@@ -205,6 +197,12 @@ def _seconds(function: Callable[[], object]) -> float:
 NAMES = [name for name in vars(Parts) if not name.startswith("_")]
 
 
+def _write(out: Path, name: str, paragraphs: list[str]) -> None:
+    (out / f"{name}.md").write_text("\n\n".join(paragraphs) + "\n", "utf-8")
+    written = (path for each in NAMES if (path := out / f"{each}.md").exists())
+    (out / "report.md").write_text("\n".join(path.read_text("utf-8") for path in written), "utf-8")
+
+
 def main() -> int:
     parser = command.Parser("benchmarks.gpu", __doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"default: {' '.join(NAMES)}")
@@ -224,21 +222,15 @@ def main() -> int:
         try:
             for paragraph in getattr(parts, name)():
                 paragraphs.append(paragraph)
-                (args.out / f"{name}.md").write_text(
-                    "\n\n".join(paragraphs), "utf-8"
-                )  # In case time runs out.
+                _write(args.out, name, paragraphs)  # In case time runs out.
         except Exception:  # The other parts should still run.
             parts.failed = True
             paragraphs.append(f"```\n{traceback.format_exc()}```")
         paragraphs.append(
             f"{hardware.describe(device)}, torch {torch.__version__}, {time.perf_counter() - start:.0f} s."
         )
-        (args.out / f"{name}.md").write_text("\n\n".join(paragraphs), "utf-8")
+        _write(args.out, name, paragraphs)
         print(*paragraphs, sep="\n\n", end="\n\n", flush=True)
-        written = (path for each in NAMES if (path := args.out / f"{each}.md").exists())
-        (args.out / "report.md").write_text(
-            "\n\n".join(path.read_text("utf-8") for path in written) + "\n", "utf-8"
-        )
     return int(parts.failed)
 
 

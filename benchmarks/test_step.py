@@ -29,6 +29,7 @@ NETWORKS = {
     "cat256": ("paper-cat256", {}),
     "cat256-spectral": ("paper-cat256", {"critic_norm": "spectral"}),
     "fast": ("fast", {"optimiser": "adam"}),  # As the baselines have.
+    "fast-muon": ("fast", {}),  # Stock's step still takes Adam.
 }
 LOSSES = ["rasgan-gp", "rasgan-r1", "rasgan-r1r2", "rasgan"]
 LARGE_BATCH = 512 if torch.cuda.is_available() else 128

@@ -17,7 +17,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from benchmarks.baseline import SAMPLES
+from benchmarks.baseline import MOST_SEEDS, SAMPLES, STALLED
+from benchmarks.flags import planned
 from benchmarks.report import markdown
 from relfast import command, hardware, load_generator, scores
 from relfast.config import Config
@@ -31,8 +32,6 @@ from relfast.scores.metric import Generated
 from relfast.training import plan
 
 _LOSSES, _PAPERS_WIDTH = ("rsgan-gp", "rasgan"), 64
-_STALLED = 0.8  # A run whose best score is above this share of its first has not learned.
-_MOST_SEEDS = 3
 
 
 class Baseline(NamedTuple):
@@ -72,19 +71,19 @@ class Race:
         assert run.best
         return (
             Baseline(folder, run.best, loss)
-            if run.best["score"] < _STALLED * run.scored.lines[0]["score"]
+            if run.best["score"] < STALLED * run.scored.lines[0]["score"]
             else None
         )
 
     def baseline(self, width: int, losses: Sequence[str]) -> Baseline:
         """The best of these losses, from the first seed on which any learns."""
-        for seed in range(1, _MOST_SEEDS + 1):
+        for seed in range(1, MOST_SEEDS + 1):
             with ThreadPoolExecutor(self._args.jobs) as pool:
                 found = [run for run in pool.map(self._stock, losses, repeat(width), repeat(seed)) if run]
             if found:
                 return min(found, key=lambda run: run.best["score"])
         raise UserError(
-            f"the baseline stalls on {_MOST_SEEDS} seeds in {self._args.seconds:g} s. Raise --seconds"
+            f"the baseline stalls on {MOST_SEEDS} seeds in {self._args.seconds:g} s. Raise --seconds"
         )
 
     def ours(self, seed: int, target: float) -> RunFolder:
@@ -142,9 +141,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--out", type=Path, default=Path("runs/time-to-fid"))
     args, extra = parser.parse_known_args(argv)
-    flags = command.Parser("relfast.train", None)
-    flags.add_settings(Config)
-    run = plan.make(vars(flags.parse_args([*extra, f"--data={args.data}", f"--metric={args.metric}"])), None)
+    run = planned(*extra, f"--data={args.data}", f"--metric={args.metric}")
 
     race = Race(args, extra, run.config)
     baselines = [race.baseline(_PAPERS_WIDTH, _LOSSES)]

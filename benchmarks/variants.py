@@ -11,9 +11,9 @@ from collections.abc import Sequence
 
 import torch
 
+from benchmarks.flags import planned
 from benchmarks.report import markdown
 from relfast import command, hardware
-from relfast.config import Config
 from relfast.training import accelerate, plan
 from relfast.training.scoring import Scorer
 from relfast.training.step import Step
@@ -40,11 +40,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
     args, shared = parser.parse_known_args(argv)
-    flags = command.Parser("relfast.train", None)
-    flags.add_settings(Config)
     rows = []
     for variant in args.variant or [""]:
-        run = plan.make(vars(flags.parse_args([*shared, *shlex.split(variant)])), None)
+        run = planned(*shared, *shlex.split(variant))
         scores, steps = zip(*(score(run, seed) for seed in args.seeds), strict=True)
         rows.append(
             [variant or "as given", f"{statistics.median(steps):,.0f}", ", ".join(f"{x:.1f}" for x in scores)]

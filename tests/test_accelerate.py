@@ -122,7 +122,7 @@ def test_a_rehearsal_leaves_the_run_as_it_was():
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, True], ids=["plain", "compiled"])
 @pytest.mark.parametrize("settings", CRITICS, ids=str)
 def test_a_replayed_step_matches_an_eager_one_throughout_a_run(settings, compiled):
     replayed, eager = (disturbed(tiny_step("cuda:0", torch.float64, **settings, **MOVING)) for _ in range(2))

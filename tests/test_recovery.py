@@ -17,7 +17,7 @@ import torch
 
 import relfast
 from benchmarks import kills
-from relfast import plot, settings, train
+from relfast import evaluate, plot, sample, settings, train
 from relfast.config import Recipe
 from relfast.runs import log
 from relfast.runs.folder import RunFolder
@@ -56,6 +56,26 @@ def test_a_run_in_two_parts_equals_one_that_never_stopped(precision):
     start("--steps=10", *flags)
     train.main(["--out=run", "--steps=20"])
     assert_same_run(RUN, "whole")
+
+
+@pytest.mark.parametrize("loader", ["resident", "cache"])
+def test_a_run_on_any_device_is_continued_drawn_and_scored(device, loader, monkeypatch, capsys):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    on = f"--device={device}"
+    flags = [on, f"--loader={loader}", "--precision=auto", "--anneal=8", "--eval-every=3", "--log-every=3"]
+    start("--steps=6", *flags, out=Path("whole"))
+    start("--steps=3", *flags)
+    train.main(["--out=run", "--steps=6"])
+    assert_same_run(RUN, "whole")
+    for mode in ("--count=4", "--nearest", "--interpolate", "--out=files"):
+        sample.main(["run", on, "--count=2", mode])
+    assert all(
+        path.exists()
+        for path in (RUN / "grid.png", RUN / "nearest.png", RUN / "interpolation.gif", Path("files"))
+    )
+    capsys.readouterr()
+    evaluate.main(["run", on, "--samples=16", "--json"])
+    assert json.loads(capsys.readouterr().out)["score"] == pytest.approx(losses(RUN)[-1]["score"], rel=1e-3)
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
