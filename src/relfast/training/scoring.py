@@ -41,8 +41,8 @@ def _seconds(config: Config, metric: Metric | None, samples: int, reals: int = 0
 def interval(config: Config, metric: Metric | None) -> int:
     """A round number of steps at which scoring stays a small part of the run."""
     one, whole = _seconds(config, metric, config.eval_samples), costs.run_seconds(config)
-    # The reals and the first step take a turn each.
-    turns = max(1, int(_QUICK_SHARE * whole / one) - 2)
+    # The reals and the first step take a turn each. With no score on the way, there would be no best to keep.
+    turns = max(2, int(_QUICK_SHARE * whole / one) - 2)
     seconds, unit = (
         max(whole / min(turns, 50), one / _QUICK_SHARE),
         _STEPS_UNIT[torch.device(config.device).type],
