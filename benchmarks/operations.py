@@ -1,5 +1,6 @@
 """Counts the operations that one uncompiled step dispatches. On a GPU, each is at least one kernel."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks import stock
 from benchmarks.report import markdown
 from relfast import command
-from relfast.training import plan
+from relfast.training import accelerate, plan
 from relfast.training.step import Step
 
 _NO_KERNEL = (
@@ -49,8 +50,9 @@ def main() -> None:
     parser.add_argument("--loss", default="rasgan-gp")
     parser.add_argument("--precision", default="bf16")
     run, cpu = plan.make(vars(parser.parse_args()) | {"device": "cpu"}, None), torch.device("cpu")
+    ours, numbers = accelerate.runner(Step(run.config, run.images, cpu)), itertools.count()
     counts = {
-        "relfast": operations(Step(run.config, run.images, cpu)),
+        "relfast": operations(lambda: ours(next(numbers))),
         "tuned stock": operations(stock.tuned(run.config, run.images.all(), cpu, compiled=False)),
     }
     names = sorted(set().union(*counts.values()), key=lambda name: (-counts["relfast"][name], name))
