@@ -57,7 +57,8 @@ def critic(a: Architecture) -> nn.Sequential:
         layers += [nn.Flatten(), nn.Linear(inputs * a.base[0] * a.base[1], 1)]
     else:
         for i in range(a.halvings):
-            layers.append(nn.Conv2d(inputs, w * 2**i, 4, stride=2, padding=1, bias=False))
+            bias = a.critic_bias == "on" and not i
+            layers.append(nn.Conv2d(inputs, w * 2**i, 4, stride=2, padding=1, bias=bias))
             inputs = w * 2**i
             layers += _after(a, inputs, a.critic_norm if i else "none", nn.LeakyReLU(0.2, inplace=True))
         layers.append(nn.Conv2d(inputs, 1, a.base, bias=False))

@@ -21,7 +21,7 @@ from relfast.training import accelerate
 from relfast.training.step import micro_batches
 from tests.helpers import RUN, TINY_FLAGS, advance, assert_near, assert_same_run, losses, tiny_step
 
-BASE = {"arch": "dcgan", "generator_norm": "none", "size": Size(16, 16), "batch_size": 8}
+BASE = {"arch": "dcgan", "generator_norm": "none", "critic_bias": "on", "size": Size(16, 16), "batch_size": 8}
 CASES = [
     BASE | {"loss": loss + penalty, "updates": updates}
     for loss, penalty, updates in itertools.product(

@@ -17,7 +17,7 @@ from relfast.training import muon
 from relfast.training.schedule import schedule
 from tests.helpers import advance, assert_near, disturbed, tiny_step
 
-PLAIN = {"arch": "dcgan", "critic_norm": "none", "size": Size(16, 24)}
+PLAIN = {"arch": "dcgan", "critic_norm": "none", "critic_bias": "on", "size": Size(16, 24)}
 
 
 def by_autograd(step, batch):
@@ -145,6 +145,19 @@ def test_the_penalty_follows_its_schedule_in_the_step():
 
 def fast(side=32, images=50_000, **flags):
     return presets.fast(presets.Situation(flags, torch.device("cpu"), Size(side, side), images))
+
+
+def test_the_default_critic_learns_to_see_contrast():
+    """One whose logit only scales with the image cannot tell that the contrast varies too much."""
+    x = torch.randn(8, 3, 16, 16, dtype=torch.float64)
+    scales = {}
+    for name, change in {"default": {}, "no bias": {"critic_bias": "off"}}.items():
+        settings = fast(16) | {"generator_width": 4, "critic_width": 4} | change
+        del settings["steps"]
+        step = tiny_step(dtype=torch.float64, **settings)
+        advance(step, range(3))
+        scales[name] = torch.allclose(step.critic.network(x / 2), step.critic.network(x) / 2)
+    assert scales == {"default": False, "no bias": True}
 
 
 def test_the_defaults_follow_the_data():

@@ -120,6 +120,7 @@ def test_every_preset_of_the_paper_steps_like_stock(device, preset, loss):
         {"generator_updates": 2, "loss": "hinge"},
         {"lr_decay": 0.5, "weight_decay": 0.01},
         {"channels": 1},
+        {"critic_bias": "on"},
         {"pack": 3},
         {"size": Size(48, 24)},
     ],

@@ -68,6 +68,8 @@ def fast(situation: Situation) -> Values:
         "noise": 16 if situation.is_demo else 128,
         "generator_width": generator_width,
         "critic_width": critic_width,
+        # With neither biases nor batch norm, C(αx) = αC(x), and the samples' contrast wanders.
+        "critic_bias": "on",
         "generator_norm": "none" if arch == "resnet" else "batch",
         # Something has to keep the critic smooth, and a penalty is enough.
         "critic_norm": "none" if penalty else "spectral",

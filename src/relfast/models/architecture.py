@@ -5,7 +5,7 @@ from typing import Literal
 
 from relfast import settings
 from relfast.errors import UserError
-from relfast.settings import Size, setting
+from relfast.settings import Size, Switch, setting
 
 Norm = Literal["batch", "spectral", "none"]
 SMALLEST, LARGEST = 16, 1024
@@ -37,6 +37,7 @@ class Architecture:
     critic_norm: Norm = setting("spectral", "the critic's normalisation")
     activation: Literal["relu", "tanh", "selu"] = setting("relu", "in both; the critic's relu is leaky")
     upsample: Literal["transposed", "nearest"] = setting("transposed", "how the generator doubles its size")
+    critic_bias: Switch = setting("off", "add a bias to the first layer of DCGAN's critic")
     pack: int = setting(1, "images that the critic judges as one sample (PacGAN)", 1, 16)
 
     def __post_init__(self) -> None:

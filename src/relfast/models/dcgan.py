@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+import torch
 from torch import nn
 
 from relfast.models.architecture import Architecture
@@ -22,4 +23,6 @@ def critic(a: Architecture) -> nn.Module:
     for inputs, outputs in pairwise([a.channels * a.pack, *widths]):
         norm = a.critic_norm if layers else "none"
         layers += [nn.Conv2d(inputs, outputs, 4, 2, 1, bias=False), *activation(a, outputs, norm, leak=0.2)]
+    if a.critic_bias == "on":  # From zero: random biases slow the start.
+        layers[0].bias = nn.Parameter(torch.zeros(widths[0]))
     return Critic(*initialised([*layers, Head(a, widths[-1], bias=False)]))
