@@ -97,7 +97,7 @@ class Step:
                 table.seek(step)
 
     def draw(self) -> list[Batch]:
-        """This rank's part of each update's batch. Every rank draws the random numbers of the whole."""
+        """This rank's part of each update's batch. Every rank holds the random numbers of the whole."""
 
         def mine(whole: Tensor) -> Tensor:
             return whole[:, self.world.part(whole.shape[1])]
