@@ -55,11 +55,12 @@ def compile_step(step: Step) -> bool:
     from torch._dynamo.exc import BackendCompilerFailed
     from torch._inductor.exc import TritonMissing
 
+    eager = step.differentiate
     functions: dict[str, Callable[..., Any]] = {}
 
     def differentiate(role: Any, *inputs: Any) -> Any:
         if role not in functions:
-            functions[role] = _compiled(partial(step.gradients, role), inputs)
+            functions[role] = _compiled(partial(eager, role), inputs)
         return functions[role](*inputs)
 
     step.differentiate = differentiate
@@ -73,7 +74,7 @@ def compile_step(step: Step) -> bool:
         logging.getLogger("relfast").warning(
             "relfast: training without torch.compile, which failed: %s", _cause(error)
         )
-        step.differentiate = step.gradients
+        step.differentiate = eager
         return False
     return True
 

@@ -16,6 +16,7 @@ from relfast.data.order import Order
 from relfast.feed import Feed
 from relfast.names import CustomLoss
 from relfast.ops import extension
+from relfast.training import half
 from relfast.training.batch import CHANCES, Batch
 from relfast.training.gradients import Factors, Gradients, Result, Role
 from relfast.training.history import History
@@ -57,7 +58,8 @@ class Step:
         self._average = self.generator.effective().clone() if recipe.average else None
 
         self.gradients = Gradients(generator, critic, recipe, custom_loss or recipe.base_loss, world)
-        self.differentiate: Callable[..., Result] = self.gradients  # Compiling replaces this.
+        self.differentiate: Callable[..., Result] = half.adapted(self.gradients, dtype, device)
+        self._logits = half.adapted(self.gradients.logits, dtype, device)
         self._parts = micro_batches(recipe.batch_size // world.size, micro_batch)
         self._roles: list[Role] = ["critic"] * recipe.critic_updates
         self._roles += ["generator"] * recipe.generator_updates
@@ -146,7 +148,7 @@ class Step:
         parts, verdict, penalties = [batch], None, []
         if self._parts > 1:
             parts = [batch.part(number, self._parts) for number in range(self._parts)]
-            real, fake = torch.cat([self.gradients.logits(part) for part in parts], 1)
+            real, fake = torch.cat([self._logits(part) for part in parts], 1)
             verdict = self.gradients.weigh(role, real, fake, factors)
         for number, part in enumerate(parts):
             result = self.differentiate(role, part, factors, verdict and verdict.part(number, len(parts)))

@@ -10,7 +10,7 @@ from torch.optim.adam import adam
 from relfast import models
 from relfast.config import Recipe
 from relfast.models.layers import last
-from relfast.training import muon
+from relfast.training import half, muon
 from relfast.training.spectral import SpectralNorm
 
 _FIRST_SCALE, _STEPS_BEFORE_DOUBLING = 1024.0, 1000
@@ -58,6 +58,7 @@ class Trainable:
 
         self._masters, self._gradients = self.views(self.master), self.views(self.gradient)
         self._matrices = [(_matrix(self._masters[name]), _matrix(self._gradients[name])) for name in by_muon]
+        self._muon = half.adapted(muon.update, dtype, device)
         kept_wide = models.wide_weights(network)
         for name, parameter in network.named_parameters():
             self._masters[name].copy_(parameter.detach())
@@ -136,7 +137,7 @@ class Trainable:
             rest.nan_to_num_(0, 0, 0)
             rate = lr * (1 - self.skipped)
             for weight, gradient in self._matrices:
-                muon.update(weight, gradient, rate, self._dtype)
+                self._muon(weight, gradient, rate, self._dtype)
         if self._scaled:
             torch._amp_update_scale_(self.scale, self._steady, self.skipped, 2.0, 0.5, _STEPS_BEFORE_DOUBLING)
         if self.spectral:
