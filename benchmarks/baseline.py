@@ -1,4 +1,7 @@
-"""Trains `paper-cifar10` in stock eager PyTorch for a given time, and logs its scores as a run does."""
+"""Trains `paper-cifar10` in stock eager PyTorch for a given time, and logs its scores as a run does.
+
+Flags that it does not know are relfast.train's.
+"""
 
 import time
 from pathlib import Path
@@ -7,12 +10,12 @@ import numpy as np
 import psutil
 import torch
 
+from benchmarks.flags import planned
 from benchmarks.stock import Stock
 from relfast import command, hardware
 from relfast.runs.folder import RunFolder
 from relfast.runs.log import Log
 from relfast.scores.metric import Generated
-from relfast.training import plan
 
 SAMPLES = "samples.npy"
 STALLED = 0.8  # A run that stays above this share of its first score has not learned.
@@ -22,15 +25,10 @@ _SCORES = 8
 
 def main() -> None:
     parser = command.Parser("benchmarks.baseline", __doc__)
-    for name in ("--data", "--loss", "--metric"):
-        parser.add_argument(name, required=True)
-    for name in ("--seed", "--generator-width", "--critic-width", "--eval-samples"):
-        parser.add_argument(name, type=int, required=True)
     parser.add_argument("--max-seconds", type=float, required=True)
     parser.add_argument("--out", type=Path, required=True)
-    flags = vars(parser.parse_args())
-    folder = RunFolder(flags.pop("out"))
-    run = plan.make(flags | {"preset": "paper-cifar10"}, None)
+    args, flags = parser.parse_known_args()
+    folder, run = RunFolder(args.out), planned("--preset=paper-cifar10", *flags)
     config, device = run.config, torch.device(run.config.device)
     hardware.prepare(device)
     metric, samples = run.metric, config.eval_samples
@@ -40,7 +38,7 @@ def main() -> None:
     folder.path.mkdir(parents=True, exist_ok=True)
     stock, log = Stock(config, run.images.all(), device), Log(folder.metrics, 0)
     step, seconds = 0, 0.0
-    for limit in np.linspace(1e-9, flags["max_seconds"], _SCORES + 1):
+    for limit in np.linspace(1e-9, args.max_seconds, _SCORES + 1):
         while seconds < limit:
             start = time.perf_counter()
             stock()

@@ -1,10 +1,14 @@
-"""Does the fast step learn as stock PyTorch does? Trains both over several seeds, for equal steps."""
+"""Does the fast step learn as stock PyTorch does? Trains both over several seeds, for equal steps.
+
+Flags that it does not know go to relfast.train. Stock is always float32.
+"""
 
 import dataclasses
 import statistics
 
 import torch
 
+from benchmarks.flags import planned
 from benchmarks.report import markdown
 from benchmarks.stock import Stock
 from relfast import command, hardware
@@ -12,8 +16,11 @@ from relfast.config import Config
 from relfast.data.images import Images
 from relfast.models.sampler import Sampler
 from relfast.scores.metric import Generated
-from relfast.training import accelerate, plan
+from relfast.training import accelerate
 from relfast.training.step import Step
+
+_FLAGS = ["--preset=paper-cifar10", "--loss=rsgan-gp", "--metric=fd:resnet18.a1_in1k"]
+_FLAGS += ["--generator-width=16", "--critic-width=16"]
 
 
 def _relfast(config: Config, images: Images, device: torch.device, steps: int) -> Sampler:
@@ -38,16 +45,11 @@ TRAINERS = {"relfast": _relfast, "stock": _stock}
 def main() -> None:
     parser = command.Parser("benchmarks.learning", __doc__)
     parser.add_argument("data", help="CIFAR-10, as for relfast.train")
-    parser.add_argument("--loss", default="rsgan-gp")
-    parser.add_argument("--metric", default="fd:resnet18.a1_in1k")
-    parser.add_argument("--precision", default="fp32", help="relfast's; stock is always float32")
-    parser.add_argument("--power-iterations", type=int, default=5, help="relfast's, after each update")
     parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
     parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS))
-    flags = vars(parser.parse_args())
-    seeds, trainers = flags.pop("seeds"), flags.pop("trainers")
-    run = plan.make(flags | {"preset": "paper-cifar10", "generator_width": 16, "critic_width": 16}, None)
+    args, extra = parser.parse_known_args()
+    run = planned(*_FLAGS, *extra, f"--data={args.data}")
     device, samples = torch.device(run.config.device), run.config.eval_samples
     hardware.prepare(device)
     metric = run.metric
@@ -55,16 +57,16 @@ def main() -> None:
     reals = metric.reference(run.images, metric.reals_for(samples, run.images.count))
 
     rows = []
-    for name in trainers:
+    for name in args.trainers:
         found = []
-        for seed in seeds:
+        for seed in args.seeds:
             sampler = TRAINERS[name](
-                dataclasses.replace(run.config, seed=seed), run.images, device, flags["steps"]
+                dataclasses.replace(run.config, seed=seed), run.images, device, args.steps
             )
             found.append(metric.score(reals, Generated(sampler), samples))
             print(f"{name}, seed {seed}: {found[-1]:.1f}", flush=True)
         rows.append([name, *(f"{score:.1f}" for score in [*found, statistics.median(found)])])
-    print(markdown([run.config.metric, *(f"seed {seed}" for seed in seeds), "median"], rows))
+    print(markdown([run.config.metric, *(f"seed {seed}" for seed in args.seeds), "median"], rows))
 
 
 if __name__ == "__main__":

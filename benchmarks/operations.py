@@ -1,17 +1,22 @@
-"""Counts the operations that one uncompiled step dispatches. On a GPU, each is at least one kernel."""
+"""Counts the operations that one uncompiled step dispatches. On a GPU, each is at least one kernel.
+
+It takes relfast.train's flags.
+"""
 
 import itertools
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import stock
+from benchmarks.flags import planned
 from benchmarks.report import markdown
-from relfast import command
-from relfast.training import accelerate, plan
+from relfast import command, hardware
+from relfast.training import accelerate
 from relfast.training.step import Step
 
 _NO_KERNEL = (
@@ -46,11 +51,10 @@ def operations(step: Callable[[], None]) -> Counter[str]:
 
 def main() -> None:
     parser = command.Parser("benchmarks.operations", __doc__)
-    parser.add_argument("--preset", default="paper-cifar10")
-    parser.add_argument("--loss", default="rasgan-gp")
-    parser.add_argument("--precision", default="bf16")
-    run, cpu = plan.make(vars(parser.parse_args()) | {"device": "cpu"}, None), torch.device("cpu")
-    ours, numbers = accelerate.runner(Step(run.config, run.images, cpu)), itertools.count()
+    _, flags = parser.parse_known_args()
+    run, cpu = planned("--precision=bf16", *flags, "--device=cpu", "--metric=none"), torch.device("cpu")
+    with mock.patch.object(hardware, "has_bfloat16", return_value=True):  # Emulating it would add casts.
+        ours, numbers = accelerate.runner(Step(run.config, run.images, cpu)), itertools.count()
     counts = {
         "relfast": operations(lambda: ours(next(numbers))),
         "tuned stock": operations(stock.tuned(run.config, run.images.all(), cpu, compiled=False)),
