@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_map_only
 
 from relfast import hardware
 
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 _aten = torch.ops.aten
 _PRODUCTS = {
     _aten.convolution.default,
