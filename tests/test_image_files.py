@@ -1,6 +1,7 @@
 """The same picture gives the same tensor, however it was saved and whichever loader reads it."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -242,7 +243,8 @@ def test_dali_is_given_the_original_files():
 
 def test_auto_takes_dali_only_for_files_that_do_not_fit(monkeypatch):
     def choice(pixels, is_files=True):
-        return loaders.choose("auto", pixels, 3, is_files, torch.device("cpu"))
+        source = SimpleNamespace(count=pixels // 256, is_files=is_files)
+        return loaders.choose("auto", source, Size(16, 16), 3, torch.device("cpu"))
 
     assert [choice(10**6), choice(10**13), choice(10**13, is_files=False)] == ["resident", "dali", "cache"]
     monkeypatch.setattr(loaders, "has_dali", lambda: False)

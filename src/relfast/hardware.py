@@ -52,6 +52,10 @@ def has_bfloat16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def auto_precision(device: torch.device) -> str:
+    return "bf16" if has_bfloat16(device) else "fp32"
+
+
 def memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory

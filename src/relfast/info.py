@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if build.exists():
         facts |= {name: value or "none" for name, value in json.loads(build.read_bytes()).items()}
     for device in map(torch.device, hardware.devices()):
-        precision = "bf16" if hardware.has_bfloat16(device) else "fp32"
+        precision = hardware.auto_precision(device)
         facts[str(device)] = (
             f"{hardware.describe(device)}, {hardware.memory(device) / 1e9:.0f} GB, {precision}"
         )

@@ -10,8 +10,10 @@ from torch import Tensor
 from relfast import hardware
 from relfast.data.images import Images
 from relfast.data.order import Order
+from relfast.data.source import Source
 from relfast.errors import UserError
 from relfast.feed import Feed
+from relfast.settings import Size
 
 _RESIDENT_SHARE = 0.25  # Of the device's memory.
 _STEPS_AHEAD = 4
@@ -94,8 +96,9 @@ def has_dali() -> bool:
     return bool(importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"))
 
 
-def choose(name: str, pixels: int, channels: int, is_files: bool, device: torch.device) -> str:
-    """The loader that `--loader` means, for a set of this many pixels in all."""
+def choose(name: str, source: Source, size: Size, channels: int, device: torch.device) -> str:
+    """The loader that `--loader` means."""
+    pixels, is_files = source.count * size.width * size.height, source.is_files
     if name == "auto":
         fits = pixels * channels <= _RESIDENT_SHARE * hardware.memory(device)
         return "resident" if fits else "dali" if is_files and channels < 4 and has_dali() else "cache"

@@ -14,13 +14,15 @@ from relfast.data.source import Source
 from relfast.errors import UserError
 
 NAMES = ("demo", *named.SETS)
+# Raised when the same files would give other images or classes. A run keeps the one that it began with.
+DATA_VERSION = 2
 
 
 def _labelled(name: str, found: named.Labelled, state: object, writable: bool) -> Source:
     return arrays.Array(name, found[0], partial(np.asarray, found[1]), Cache(name, state, writable))
 
 
-def open_source(name: str, writable: bool = True) -> Source:
+def open_source(name: str, writable: bool = True, version: int = DATA_VERSION) -> Source:
     """Unless `writable`, nothing is cached or downloaded."""
     if name in NAMES:
         source = Demo() if name == "demo" else _labelled(name, named.by_name(name, writable), None, writable)

@@ -112,3 +112,11 @@ def runner(step: Step) -> Callable[[int], None]:
         launch()
 
     return run
+
+
+def prepare(step: Step, compiles: bool) -> tuple[Callable[[int], None], bool]:
+    """A function that takes the step with a given number, and whether that step is compiled."""
+    if compiles:
+        print("Compiling, which takes up to a minute the first time.", flush=True)
+    compiled = compiles and compile_step(step)
+    return runner(step), compiled

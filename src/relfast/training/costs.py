@@ -1,4 +1,4 @@
-"""Estimates of a run's work and memory, and the settings that follow from them.
+"""Estimates of a run's work, and the settings that follow from them.
 
 They come from the networks' shapes and never from a clock, so the same command makes the same choices.
 """
@@ -10,9 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from relfast import hardware, models, settings
+from relfast import models, settings
 from relfast.config import Config, Recipe
-from relfast.errors import UserError
 from relfast.models.architecture import Architecture
 from relfast.names import LOSSES
 
@@ -89,25 +88,3 @@ def is_worth_compiling(config: Config) -> bool:
     device = torch.device(config.device).type
     closed_form = config.penalty is not None and config.critic_norm != "batch" and config.activation == "relu"
     return _COMPILE_GAINS[device][closed_form] * run_seconds(config) > _COMPILE_SECONDS[device]
-
-
-def check_memory(config: Config, images: int, ranks: int) -> None:
-    """Refuse what certainly cannot fit. These are lower bounds."""
-    generator, critic = network_costs(config)
-    width, height = config.size
-    samples = min(config.batch_size // ranks, config.micro_batch or config.batch_size)
-    activations = samples * (2 * critic.activations + config.pack * generator.activations)
-    held = images if config.loader == "resident" else 0
-    needs = {
-        "the images: use --loader cache": held * width * height * config.channels,
-        "the networks: lower --generator-width or --critic-width": 18
-        * (generator.parameters + critic.parameters),
-        "a batch: lower --batch-size, or split it with --micro-batch": activations
-        * (4 if config.precision == "fp32" else 2),
-    }
-    total, memory = sum(needs.values()), hardware.memory(torch.device(config.device))
-    if total > memory:
-        raise UserError(
-            f"this run needs over {total / 1e9:,.0f} GB and {config.device} has {memory / 1e9:,.0f} GB. "
-            f"Most of it is for {max(needs, key=needs.__getitem__)}"
-        )

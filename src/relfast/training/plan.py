@@ -20,7 +20,7 @@ from relfast.models.architecture import Architecture
 from relfast.runs import origin
 from relfast.runs.folder import Record, RunFolder
 from relfast.scores.metric import Metric
-from relfast.training import costs, scoring
+from relfast.training import costs, memory, score_costs
 from relfast.world import ALONE, World
 
 _LIMITS = ("steps", "max_seconds", "target_score")
@@ -81,7 +81,7 @@ def _new(given: Mapping[str, Any], source: Source, ranks: int) -> Config:
         del values["steps"]
     values |= {**given, "device": str(device)}
     if values.get("precision", "auto") == "auto":
-        values["precision"] = "bf16" if hardware.has_bfloat16(device) else "fp32"
+        values["precision"] = hardware.auto_precision(device)
     if values.get("metric", "auto") == "auto" and source.name == "demo":
         values["metric"] = "swd"
     return Config(**values)
@@ -121,20 +121,21 @@ def _metric(config: Config, world: World, load: bool) -> Metric | None:
 def _fitted(config: Config, source: Source, metric: Metric | None, chosen: set[str], ranks: int) -> Config:
     """With every "auto" decided. `chosen` names the settings that are not to be worked out."""
     device = torch.device(config.device)
-    pixels = source.count * config.size.width * config.size.height
 
     def changed(**values: Any) -> Config:
         return dataclasses.replace(config, **values)
 
     config = changed(data=source.name, metric=metric.name if metric else "none")
-    config = changed(loader=loaders.choose(config.loader, pixels, config.channels, source.is_files, device))
-    costs.check_memory(config, source.count, ranks)
+    config = changed(loader=loaders.choose(config.loader, source, config.size, config.channels, device))
+    memory.check(config, source.count, ranks)
     if "eval_samples" not in chosen:
-        config = changed(eval_samples=scoring.quick_samples(metric, device))
+        config = changed(eval_samples=score_costs.quick_samples(metric, device))
     if "eval_every" not in chosen:
-        config = changed(eval_every=scoring.interval(config, metric))
+        config = changed(eval_every=score_costs.interval(config, metric))
     if config.full_score == "auto":
-        config = changed(full_score="on" if scoring.takes_full_score(config, metric, source.count) else "off")
+        config = changed(
+            full_score="on" if score_costs.takes_full_score(config, metric, source.count) else "off"
+        )
     if config.compile == "auto":
         config = changed(compile="on" if costs.is_worth_compiling(config) else "off")
     return config

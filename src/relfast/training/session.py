@@ -94,10 +94,10 @@ def train(
             Recorder(config, folder, step, plan.images, scorer.sampler, first) if world.is_first else None
         )
         loop = Loop(config, step, scorer, recorder, progress, started)
-        if config.compile == "on" and not loop.finished():
-            print("Compiling, which takes up to a minute the first time.", flush=True)
-            if not accelerate.compile_step(step):
-                folder.write(dataclasses.replace(config, compile="off"), plan.images.fingerprint)
-        signal = loop.run(accelerate.runner(step))
+        compiles = config.compile == "on" and not loop.finished()
+        take_step, compiled = accelerate.prepare(step, compiles)
+        if compiles and not compiled and world.is_first:
+            folder.write(dataclasses.replace(config, compile="off"), plan.images.fingerprint)
+        signal = loop.run(take_step)
     scored = recorder.log.scored.lines if recorder else []
     return Outcome(progress, progress.step - first, scored, scorer.sampler(progress.step), signal)
