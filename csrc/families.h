@@ -47,7 +47,8 @@ struct Sgan {
     const A e = exp_minus(y > 0 ? y : -y);
     const A tail = e / (1 + e);
     const A asymptote = (y > 0 ? A(1) : A(0)) - target;
-    return {scale * (asymptote * y + log_one_plus(e)), scale * (asymptote + (y > 0 ? -tail : tail))};
+    const A linear = asymptote == 0 ? A(0) : asymptote * y;  // An infinite y on its own side costs nothing.
+    return {scale * (linear + log_one_plus(e)), scale * (asymptote + (y > 0 ? -tail : tail))};
   }
 };
 

@@ -1,18 +1,20 @@
 """`gradient_penalty` against the usual autograd recipe, on critics that try to trip it."""
 
 import copy
+import threading
 import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import relfast
 from benchmarks import foreign_critics
-from relfast import reference
+from relfast import reference, twice
 from tests.helpers import assert_near
 
 
@@ -273,7 +275,7 @@ def test_a_float16_loss_scale_does_not_leak_into_the_penalty(device):
 @pytest.mark.parametrize(
     ("critic", "fake", "kind", "message"),
     [
-        (lambda x: (x.sum(), x), torch.ones(2, 3), "gp", "one tensor, not a tuple"),
+        (lambda x: {"logits": x}, torch.ones(2, 3), "gp", "holds a dict.*every scale"),
         (lambda x: x.detach(), torch.ones(2, 3), "gp", "no gradient"),
         (torch.sum, None, "gp", "needs fake samples"),
         (torch.sum, torch.ones(1, 3), "gp", r"real is \[2, 3\] and fake is \[1, 3\]"),
@@ -283,3 +285,125 @@ def test_a_float16_loss_scale_does_not_leak_into_the_penalty(device):
 def test_bad_arguments_are_refused_with_the_cause(critic, fake, kind, message):
     with pytest.raises(ValueError, match=message):
         relfast.gradient_penalty(critic, torch.ones(2, 3), fake, kind)
+
+
+class Sequence(nn.Module):
+    def __init__(self, layer, function):
+        super().__init__()
+        self.first, self.layer, self.last, self.function = nn.Linear(3, 8), layer, nn.Linear(8, 1), function
+
+    def forward(self, x):
+        return self.last(self.function(self.layer, self.first(x)))
+
+
+SEQUENCES = {
+    "encoder": lambda: Sequence(
+        nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True), lambda f, x: f(x)
+    ),
+    "multi-head": lambda: Sequence(
+        nn.MultiheadAttention(8, 2), lambda f, x: f(x, x, x, need_weights=False)[0]
+    ),
+    "dot product": lambda: Sequence(None, lambda _, x: F.scaled_dot_product_attention(*[x[:, None]] * 3)),
+    "lstm": lambda: Sequence(nn.LSTM(8, 8), lambda f, x: f(x)[0]),
+    "gru": lambda: Sequence(nn.GRU(8, 8), lambda f, x: f(x)[0]),
+}
+
+
+@pytest.mark.parametrize("ops", [relfast, reference])
+@pytest.mark.parametrize("name", SEQUENCES)
+def test_layers_whose_fused_kernels_have_no_second_derivative_are_penalised(device, ops, name):
+    critic, real = SEQUENCES[name]().to(device), torch.randn(4, 5, 3, device=device, requires_grad=True)
+    with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
+        (g,) = torch.autograd.grad(critic(real).sum(), real, create_graph=True)
+        expected = torch.autograd.grad(g.square().sum() / 4, critic.first.weight)
+    actual = torch.autograd.grad(ops.gradient_penalty(critic, real, kind="r1"), critic.first.weight)
+    torch.testing.assert_close(actual, expected)
+
+
+def test_cudnn_is_off_for_recurrent_layers_alone():
+    class Seen(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.add(torch.backends.cudnn.enabled)
+            return op(*args, **(kwargs or {}))
+
+    x, state = torch.randn(2, 3, 4), torch.zeros(1, 3, 4)
+    for layer, inputs, enabled in ((nn.GRU(4, 4), (x, state), False), (nn.Conv1d(3, 3, 1), (x,), True)):
+        seen = set()
+        with twice.RecurrentWithoutCudnn(), Seen():
+            layer(*inputs)
+        assert seen == {enabled}
+
+
+@pytest.mark.parametrize("ops", [relfast, reference])
+def test_overlapping_threads_leave_the_compiler_and_fused_attention_on(ops):
+    graphs = []
+    compiled = torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    second_is_in, first_is_out = threading.Event(), threading.Event()
+
+    def second_critic(x):
+        second_is_in.set()
+        first_is_out.wait(10)
+        return x.sum()
+
+    def first_critic(x):
+        second.start()
+        second_is_in.wait(10)
+        return x.sum()
+
+    second = threading.Thread(target=ops.gradient_penalty, args=(second_critic, torch.ones(2, 3), None, "r1"))
+    ops.gradient_penalty(first_critic, torch.ones(2, 3), kind="r1")
+    first_is_out.set()
+    second.join()
+    torch.compiler.reset()
+    compiled(torch.ones(1))
+    assert len(graphs) == 1
+    assert torch.backends.cuda.flash_sdp_enabled()
+
+
+@pytest.mark.parametrize("ops", [relfast, reference])
+def test_a_first_operation_in_place_leaves_the_batch_unchanged(ops):
+    real = torch.ones(2, 3)
+    assert ops.gradient_penalty(lambda x: x.mul_(2).sub_(1).sum(1), real, kind="r1").item() == pytest.approx(
+        12
+    )
+    assert torch.equal(real, torch.ones(2, 3))
+
+
+@pytest.mark.parametrize("ops", [relfast, reference])
+@pytest.mark.parametrize("called_in", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("made_in", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(("kind", "expected"), [("gp", 25), ("r1r2", 72)])
+def test_tensors_and_calls_of_any_grad_mode_give_the_penalty(ops, made_in, called_in, kind, expected):
+    embedding = nn.Embedding.from_pretrained(torch.ones(2, 4), freeze=False)
+    critic = lambda x, labels, *, gain: (x * embedding(labels) * gain["of"]).sum(1)  # noqa: E731
+    with made_in():
+        real, fake = torch.randn(2, 2, 4)
+        options = {"args": [torch.tensor([0, 1])], "kwargs": {"gain": {"of": torch.tensor(3.0)}}}
+    with called_in():
+        penalty = ops.gradient_penalty(critic, real, fake, kind, **options)
+    assert penalty.item() == pytest.approx(expected)
+    assert penalty.requires_grad == (called_in is torch.enable_grad)
+
+
+@pytest.mark.parametrize("ops", [relfast, reference])
+def test_the_penalty_is_on_the_sum_of_every_scale(ops):
+    critic = lambda x: [x.sum(1), (2 * x, [4 * x[:, :1]])]  # noqa: E731
+    assert ops.gradient_penalty(critic, torch.ones(5, 2), kind="r1").item() == pytest.approx(7**2 + 3**2)
+
+
+@pytest.mark.parametrize("norm", [nn.InstanceNorm2d(4), nn.BatchNorm2d(4, affine=False)], ids=str)
+def test_a_norm_with_no_weight_meets_what_cudas_kernel_needs(norm):
+    class Cuda(TorchDispatchMode):
+        """ATen/native/cuda/Normalization.cuh makes both gradients with `empty_like(weight)`."""
+
+        sums = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op == torch.ops.aten.native_batch_norm_backward.default and any(args[-1][1:]):
+                assert args[2] is not None
+                self.sums += 1
+            return op(*args, **(kwargs or {}))
+
+    with Cuda() as cuda:
+        relfast.gradient_penalty(around(norm), torch.randn(IMAGES), kind="r1").backward()
+    assert cuda.sums

@@ -170,3 +170,21 @@ def test_the_loss_can_be_added_to_in_place():
     loss += real.sum()
     loss.backward()
     torch.testing.assert_close(real.grad, (real.detach() - 1) / 2 + 1)
+
+
+@pytest.mark.parametrize("ops", [relfast, reference])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "name", ["sgan", "rsgan", "rasgan", "hinge", "rhinge", "rahinge", "allpairs", "fgan-hellinger", "fgan-tv"]
+)
+def test_an_infinite_logit_on_its_own_side_counts_as_a_very_large_one(device, ops, name, dtype):
+    def result(ops, role, high, low, dtype):
+        winner, loser = torch.tensor([[high, 1.5, 0], [0.25, low, -1]], dtype=dtype, device=device)
+        real, fake = (winner, loser) if role == "discriminator_loss" else (loser, winner)
+        return value_and_gradients(lambda r, f: getattr(ops, role)(r, f, name), real, fake)
+
+    for role in ROLES[:1] if name == "hinge" else ROLES:  # Hinge's generator loss has no floor.
+        for high, low in ((torch.inf, 0), (0.5, -torch.inf), (torch.inf, -torch.inf)):
+            expected = result(reference, role, min(high, 1e4), max(low, -1e4), torch.float64)
+            for ours, theirs in zip(result(ops, role, high, low, dtype), expected, strict=True):
+                assert_near(ours, theirs, TOLERANCES[dtype], floor=1e-12)

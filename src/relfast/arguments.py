@@ -1,7 +1,7 @@
 """The checks that the fused ops and the reference both make of their arguments."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -98,12 +98,23 @@ def check_images(real: Tensor, fake: Tensor | None, kind: str) -> None:
         raise UserError(f"the 'gp' penalty needs batches of one shape, but {_shapes(real, fake)}")
 
 
-def check_critic_output(logits: object) -> Tensor:
-    if not isinstance(logits, Tensor):
-        raise UserError(
-            f"the critic must return one tensor, not a {type(logits).__name__}. "
-            "Wrap it, as in `lambda x: critic(x)[0]`"
-        )
-    if not logits.requires_grad:
-        raise UserError("the critic's output has no gradient. Is it detached, or under inference_mode?")
+def flatten(logits: object) -> list[Any]:
+    """The scales of a critic's logits, which may be one tensor or nested lists and tuples of them."""
+    if isinstance(logits, list | tuple):
+        return [scale for part in logits for scale in flatten(part)]
+    return [logits]
+
+
+def check_critic_output(output: object) -> list[Tensor]:
+    """The logits of each scale, from a critic that is to be penalised."""
+    logits = flatten(output)
+    for scale in logits or [output]:
+        if not isinstance(scale, Tensor):
+            raise UserError(
+                "the critic must return its logits, as a tensor or a list with one for each scale, but its "
+                f"output holds a {type(scale).__name__}. Wrap it to return the logits of every scale"
+            )
+        check_floats("the critic's logits", scale)
+        if not scale.requires_grad:
+            raise UserError("the critic's output has no gradient. Is it detached, or computed under no_grad?")
     return logits

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from relfast import arguments
+from relfast import arguments, twice
 from relfast.arguments import Logits, Mean, Pair, Weight
 from relfast.errors import UserError
 from relfast.names import PENALTY_TARGETS, CustomLoss, Function, Loss, NamedLoss, resolve
@@ -63,6 +63,12 @@ def widen(values: Tensor) -> Tensor:
     return values if values.dtype in (torch.float32, torch.float64) else values.float()
 
 
+def _log_sigmoid(y: Tensor) -> Tensor:
+    # The gradient of logsumexp is NaN where every term is −∞, so such terms take none.
+    log = F.logsigmoid(y)
+    return torch.where(log.isneginf(), log.detach(), log)
+
+
 def relative(r: Tensor, f: Tensor, form: str, mean: Mean) -> tuple[Tensor, Tensor]:
     """Each batch of logits as the loss sees it."""
     r, f = widen(r), widen(f)
@@ -75,7 +81,7 @@ def relative(r: Tensor, f: Tensor, form: str, mean: Mean) -> tuple[Tensor, Tenso
         return r - centre(f), f - centre(r)
     # (16): the logit of the mean probability, over all pairs, that one sample beats the other.
     differences = r.reshape(-1, 1) - f.reshape(1, -1)
-    wins, losses = F.logsigmoid(differences), F.logsigmoid(-differences)
+    wins, losses = _log_sigmoid(differences), _log_sigmoid(-differences)
     return wins.logsumexp(1) - losses.logsumexp(1), losses.logsumexp(0) - wins.logsumexp(0)
 
 
@@ -168,8 +174,15 @@ def penalised(real: Tensor, fake: Tensor | None, kind: str, mix: Tensor | None =
     return [(mix * real + (1 - mix) * fake).to(torch.promote_types(real.dtype, fake.dtype))]
 
 
+def input_gradient(logits: list[Tensor], x: Tensor, create_graph: bool) -> Tensor:
+    """The gradient of the sum of all logits."""
+    with twice.differentiable(x.device):
+        ones = [torch.ones_like(scale) for scale in logits]
+        return torch.autograd.grad(logits, x, ones, create_graph=create_graph)[0]
+
+
 def gradient_penalty(
-    critic: Callable[..., Tensor],
+    critic: Callable[..., Logits],
     real: Tensor,
     fake: Tensor | None = None,
     kind: str = "gp",
@@ -180,10 +193,8 @@ def gradient_penalty(
     """The usual recipe: differentiate the critic's backward pass."""
     penalties = []
     for batch in penalised(real, fake, kind):
-        with torch.enable_grad():
-            x = batch.detach().requires_grad_()
-            total = arguments.check_critic_output(critic(x, *args, **(kwargs or {}))).sum()
-        (g,) = torch.autograd.grad(total, x, create_graph=torch.is_grad_enabled())
+        x, output = twice.call(critic, batch, args, kwargs)
+        g = input_gradient(arguments.check_critic_output(output), x, twice.wants_graph())
         penalties.append(gradient_norm_penalty(g, PENALTY_TARGETS[kind]))
     return sum(penalties[1:], penalties[0])
 

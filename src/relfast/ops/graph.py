@@ -10,10 +10,10 @@ aten = torch.ops.aten
 Node = Any  # The attributes of an autograd node depend on its operation.
 
 
-def nodes(output: Tensor) -> list[Node]:
-    """Every node behind `output`, each after those that feed it."""
+def nodes(*outputs: Tensor) -> list[Node]:
+    """Every node behind `outputs`, each after those that feed it."""
     order, seen = [], set()
-    stack = [(output.grad_fn, False)]
+    stack = [(output.grad_fn, False) for output in outputs]
     while stack:
         node, expanded = stack.pop()
         if expanded:

@@ -69,6 +69,8 @@ def _batch_norm(node: Node, value: Tensor, delta: Tensor) -> Tensor:
     eps = node._saved_eps if hasattr(node, "_saved_eps") else node._saved_epsilon
 
     def backward(u: Tensor, z: Tensor, scale: Tensor | None, wanted: tuple[bool, bool, bool]) -> Any:
+        if scale is None:  # CUDA's kernels shape the scale's and the bias's gradients after the scale.
+            scale = torch.ones_like(mean)
         return aten.native_batch_norm_backward(u, z, scale, None, None, mean, inverse_std, True, eps, wanted)
 
     def derivative(t: Tensor, delta: Tensor, z: Tensor, scale: Tensor | None, value: Tensor) -> Any:
@@ -133,15 +135,15 @@ def _apply_rule(node: Node, results: tuple[Any, ...], deltas: tuple[Any, ...]) -
     return _RULES[graph.kind(node)](node, results[0], deltas[0]), *results[1:]
 
 
-def input_gradient(logits: Tensor, x: Tensor) -> Tensor:
+def input_gradient(logits: list[Tensor], x: Tensor) -> Tensor:
     """The gradient of the sum of `logits` with respect to `x`, with a graph."""
     hooks = [
         node.register_hook(partial(_apply_rule, node))
-        for node in graph.nodes(logits)
+        for node in graph.nodes(*logits)
         if graph.kind(node) in _RULES and not _is_checkpointed(node)
     ]
     try:
-        return torch.autograd.grad(logits, x, torch.ones_like(logits), create_graph=True)[0]
+        return torch.autograd.grad(logits, x, [torch.ones_like(s) for s in logits], create_graph=True)[0]
     finally:
         for hook in hooks:
             hook.remove()

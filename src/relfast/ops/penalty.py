@@ -1,14 +1,13 @@
 """Gradient penalties for any critic."""
 
-import contextlib
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from relfast import arguments, reference
+from relfast import arguments, reference, twice
+from relfast.arguments import Logits
 from relfast.names import PENALTY_TARGETS
 from relfast.ops import graph
 from relfast.ops.input_gradient import input_gradient
@@ -31,34 +30,26 @@ class _ZeroGradients(torch.autograd.Function):
         return upstream, *map(torch.zeros_like, ctx.parameters)
 
 
-def _uncompiled() -> contextlib.AbstractContextManager[Any]:
-    """Compiled code has no second derivative. Nothing is compiled until the compiler is imported."""
-    if "torch._dynamo" in sys.modules:
-        return torch.compiler.set_stance("force_eager")
-    return contextlib.nullcontext()
-
-
 def _penalty(
-    critic: Callable[..., Tensor],
+    critic: Callable[..., Logits],
     batch: Tensor,
     target: float,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
 ) -> Tensor:
-    x = batch.detach().requires_grad_()
-    with torch.enable_grad(), _uncompiled():
-        logits = arguments.check_critic_output(critic(x, *args, **kwargs))
-    if not torch.is_grad_enabled():
-        return gradient_norm_penalty(torch.autograd.grad(logits, x, torch.ones_like(logits))[0], target)
+    x, output = twice.call(critic, batch, args, kwargs)
+    logits = arguments.check_critic_output(output)
+    if not twice.wants_graph():
+        return gradient_norm_penalty(reference.input_gradient(logits, x, create_graph=False), target)
     penalty = gradient_norm_penalty(input_gradient(logits, x), target)
-    leaves = [node.variable for node in graph.nodes(logits) if graph.kind(node) == "AccumulateGrad"]
+    leaves = [node.variable for node in graph.nodes(*logits) if graph.kind(node) == "AccumulateGrad"]
     # Zeros for the weight matrices would cost time, and the penalty depends on those anyway.
     vectors = [leaf for leaf in leaves if leaf is not x and max(leaf.shape, default=1) == leaf.numel()]
     return _ZeroGradients.apply(penalty, *vectors)
 
 
 def gradient_penalty(
-    critic: Callable[..., Tensor],
+    critic: Callable[..., Logits],
     real: Tensor,
     fake: Tensor | None = None,
     kind: str = "gp",
@@ -69,7 +60,8 @@ def gradient_penalty(
     """A penalty on the critic's gradient at its input, to be weighted (λ, or γ/2) and added to its loss.
 
     Args:
-        critic: Called as `critic(x, *args, **kwargs)`, once for each batch. It returns one tensor.
+        critic: Called as `critic(x, *args, **kwargs)`, once for each batch. It returns a tensor,
+            or a list with one for each scale. The gradient is that of the sum of all its logits.
         real, fake: Batches of samples of any shape. They are detached. "r1" needs no fakes.
         kind: "gp" is mean (‖g‖ − 1)² between reals and fakes. "r1" is mean ‖g‖² at the reals, and
             "r1r2" adds the same at the fakes.

@@ -190,7 +190,7 @@ class Gradients:
         if verdict.w_g is not None:
             (at_fakes,) = torch.autograd.grad(logits[1], batches[1], verdict.w_g, retain_graph=True)
         for index in self._penalised:
-            penalty, share = self._penalty(input_gradient(logits[index], batches[index]))
+            penalty, share = self._penalty(input_gradient([logits[index]], batches[index]))
             outputs, seeds = [*outputs, penalty], [*seeds, factors.penalty]
             report = share if report is None else report + share
         return Result(
