@@ -1,6 +1,7 @@
 """Image files as people save them, made for the tests."""
 
 import struct
+import zipfile
 import zlib
 from pathlib import Path
 
@@ -34,14 +35,70 @@ def write(name, image=None, **options):
     (image or photo()).save(name, **options)
 
 
-def png(width, height, depth=8, rows=b""):
-    """A colour PNG by hand: Pillow writes neither 16-bit colour nor a header that lies."""
+def png(width, height, depth=8, rows=b"", colour_type=2, **chunks):
+    """A PNG by hand: Pillow writes neither 16-bit colour nor a header that lies. Its bytes never vary."""
 
     def chunk(kind, data):
         return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, 2, 0, 0, 0))
-    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+    header = struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0)
+    chunks = {"IHDR": header, **chunks, "IDAT": zlib.compress(rows, 0), "IEND": b""}
+    return b"\x89PNG\r\n\x1a\n" + b"".join(chunk(kind.encode(), data) for kind, data in chunks.items())
+
+
+def png_of(values, **chunks):
+    """From uint8 or uint16 values, H×W or H×W×C."""
+    height, width, channels = np.atleast_3d(values).shape
+    rows = b"".join(b"\0" + row.astype(values.dtype.newbyteorder(">")).tobytes() for row in values)
+    return png(width, height, 8 * values.itemsize, rows, {1: 0, 2: 4, 3: 2, 4: 6}[channels], **chunks)
+
+
+def tiff_of(values, data=None, **tags):
+    """A TIFF by hand, with one short for each tag."""
+    height, width, channels = np.atleast_3d(values).shape
+    data = data or values.tobytes()
+    tags = {
+        "ImageWidth": width,
+        "ImageLength": height,
+        "BitsPerSample": 8 * values.itemsize,
+        "PhotometricInterpretation": 1 if channels == 1 else 2,
+        "StripOffsets": 8,
+        "SamplesPerPixel": channels,
+        "StripByteCounts": len(data),
+    } | tags
+    entries = sorted((ExifTags.Base[name], value) for name, value in tags.items())
+    directory = b"".join(struct.pack("<HHIHxx", tag, 3, 1, value) for tag, value in entries)
+    return (
+        struct.pack("<2sHI", b"II", 42, 8 + len(data))
+        + data
+        + struct.pack("<H", len(tags))
+        + directory
+        + bytes(4)
+    )
+
+
+def put(name, data):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(data)
+
+
+def flat(level):
+    """A 16 px PNG of one grey."""
+    return png_of(np.full((16, 16), level, np.uint8))
+
+
+def zip_without_flags(name, members, system=3, extras=None):
+    """From each member's name, as bytes, to its content. zipfile would flag a name that is not ASCII."""
+    stand_ins = {raw: f"{number}".rjust(len(raw), "~") for number, raw in enumerate(members)}
+    with zipfile.ZipFile(name, "w") as file:
+        for raw, content in members.items():
+            member = zipfile.ZipInfo(stand_ins[raw])
+            member.create_system, member.extra = system, (extras or {}).get(raw, b"")
+            file.writestr(member, content)
+    data = Path(name).read_bytes()
+    for raw, stand_in in stand_ins.items():
+        data = data.replace(stand_in.encode(), raw)
+    Path(name).write_bytes(data)
 
 
 def prepared(name="photos", size=SIZE, channels=3, **options):

@@ -2,6 +2,7 @@ import gzip
 import hashlib
 import io
 import pickle
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ from relfast.data.prepare import prepare
 from relfast.data.sources import open_source
 from relfast.errors import UserError
 from relfast.settings import Size
+from tests.pictures import write
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (6, 16, 24, 3), dtype=np.uint8)
 
@@ -48,6 +50,87 @@ def loaded(array, size=None, channels=None):
 def test_arrays_as_people_save_them_give_the_same_images(array):
     assert np.array_equal(loaded(array), IMAGES)
     assert np.array_equal(loaded(array, Size(16, 16)), IMAGES[:, :, 4:20])
+
+
+def reported(name):
+    source = open_source(name)
+    images, report = prepare(source, source.size, source.channels)
+    return images.all(), " ".join(report)
+
+
+def saved(array, apart):
+    if not apart:
+        np.save("images.npy", array)
+        return "images.npy"
+    Path("images").mkdir()
+    for number, image in enumerate(array):
+        np.save(f"images/{number}.npy", image)
+    return "images"
+
+
+APART = pytest.mark.parametrize("apart", [False, True], ids=["one file", "a file each"])
+# The last is a dark frame, which must not be given a white of its own.
+WITH_DARK = np.concatenate([IMAGES, IMAGES[:1] // 200])
+
+
+@APART
+@pytest.mark.parametrize(("bits", "dtype"), [(10, "u2"), (12, ">u2"), (12, "i2"), (14, "i4"), (16, "u2")])
+def test_a_sets_white_is_that_of_its_bits(bits, dtype, apart):
+    images, report = reported(saved(np.rint(WITH_DARK / 255 * (2**bits - 1)).astype(dtype), apart))
+    assert np.array_equal(images, WITH_DARK)
+    assert f"read as {bits}-bit" in report
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        np.asarray,
+        np.float32,
+        lambda x: x / 127.5 - 1,
+        lambda x: x.transpose(0, 3, 1, 2) / 255,
+        lambda x: x[:, None],
+    ],
+)
+def test_a_file_for_each_image_gives_what_one_array_does(convert):
+    folder = saved(convert(WITH_DARK), apart=True)
+    for name in (folder, shutil.make_archive("images", "gztar", folder)):
+        images, report = reported(name)
+        assert np.array_equal(images, WITH_DARK)
+        assert not report
+
+
+def test_array_files_that_are_not_one_image_are_skipped_and_named():
+    saved(IMAGES, apart=True)
+    np.save("images/many.npy", IMAGES)
+    np.save("images/nan.npy", IMAGES[0] * np.nan)
+    np.save("images/objects.npy", np.array([{}]))
+    Path("images/cut.npy").write_bytes(Path("images/0.npy").read_bytes()[:200])
+    write("images/preview.png")
+    images, report = reported("images")
+    assert np.array_equal(images, IMAGES)
+    assert (report.count("skipped"), "1 .png" in report, "[6, 16, 24, 3]" in report) == (4, True, True)
+
+
+def test_arrays_beside_pictures_are_not_the_images():
+    saved(IMAGES, apart=True)
+    for number in range(6):
+        write(f"images/{number}.png")
+    assert reported("images")[1] == "not images: 6 .npy"
+
+
+@APART
+@pytest.mark.parametrize("channels", [2, 4])
+def test_the_report_says_that_a_last_channel_is_taken_as_transparency(channels, apart):
+    array = np.concatenate([IMAGES[..., : channels - 1], IMAGES[..., :1] // 2], 3)
+    assert f"the last of the {channels} channels is taken as transparency" in reported(saved(array, apart))[1]
+
+
+@APART
+@pytest.mark.parametrize(("white", "opaque", "dtype"), [(255, 1, "u1"), (255, 1, "f4"), (4095, 65535, "u2")])
+def test_an_alpha_channel_has_a_range_of_its_own(white, opaque, dtype, apart):
+    mask = IMAGES[..., :1] > 99
+    array = np.concatenate([np.rint(IMAGES / 255 * white), mask * opaque], 3).astype(dtype)
+    assert np.array_equal(reported(saved(array, apart))[0], np.where(mask, IMAGES, 255))
 
 
 def test_grey_binary_and_transparent_images():

@@ -1,5 +1,6 @@
 """The same picture gives the same tensor, however it was saved and whichever loader reads it."""
 
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,9 +11,10 @@ from PIL import Image, ImageCms, ImageOps
 
 from relfast.data import loaders
 from relfast.data.order import Order
+from relfast.data.sources import open_source
 from relfast.settings import Size
 from relfast.world import World
-from tests.pictures import SIZE, photo, png, prepared, through, turned, write
+from tests.pictures import SIZE, photo, png, png_of, prepared, put, through, turned, write
 
 pytestmark = pytest.mark.usefixtures("_dali_decodes_it_all")
 LOADERS = ["resident", "cache", "dali"]
@@ -193,7 +195,33 @@ def test_mixed_sizes_are_antialiased_and_cropped_about_their_centres(loader):
     images, report = through(loader)
     assert_all_like(images[:3, 2:-2, 2:-2], np.asarray(photo(*SIZE))[2:-2, 2:-2], 3)
     assert np.abs(images[3, :, 2:-2] - 127.5).max() < 4
-    assert report == ["the originals are of mixed sizes, from 20x15 to 160x300; 1 were enlarged"]
+    assert report == [
+        "the originals are of mixed sizes, from 20x15 to 400x120; 1 were enlarged; "
+        "cropping removes 30% of an image on average, and up to 60%"
+    ]
+
+
+def test_the_report_tells_portraits_from_landscapes_and_gives_the_share_that_is_cropped():
+    write("photos/a.png", photo(64, 48))
+    assert prepared()[1] == ["the originals are 64x48; 0 were enlarged"]
+    assert prepared(size=Size(64, 48))[1] == []
+    write("photos/b.png", photo(48, 64))
+    assert prepared(size=Size(32, 32))[1] == [
+        "the originals are of mixed sizes, from 48x64 to 64x48; 0 were enlarged; cropping removes 25% of each"
+    ]
+
+
+@pytest.mark.parametrize("chunk", ["zTXt", "iTXt", "iCCP"])
+def test_a_pngs_metadata_may_be_large_up_to_the_stated_limit(chunk):
+    start = b"name\0\1\0\0\0" if chunk == "iTXt" else b"name\0\0"
+    for name, length in (("large", 3 * 2**20), ("too large", 65 * 2**20)):
+        put(
+            f"photos/{name}.png",
+            png_of(np.asarray(photo()), **{chunk: start + zlib.compress(bytes(length), 1)}),
+        )
+    images, report = through("cache")
+    assert_all_like(images, EXPECTED, 1)
+    assert report[1:] == ["skipped 'too large.png': its metadata unpacks to more than 64 MiB"]
 
 
 def test_dali_and_the_other_loaders_agree_on_sharp_pictures(device):
@@ -241,11 +269,17 @@ def test_dali_is_given_the_original_files():
     assert not list(Path("cache").rglob("*.pixels"))
 
 
-def test_auto_takes_dali_only_for_files_that_do_not_fit(monkeypatch):
-    def choice(pixels, is_files=True):
-        source = SimpleNamespace(count=pixels // 256, is_files=is_files)
-        return loaders.choose("auto", source, Size(16, 16), 3, torch.device("cpu"))
+def test_auto_takes_dali_only_for_files_that_neither_the_device_nor_the_disk_can_hold(monkeypatch):
+    def choice(name="photos", size=SIZE, channels=3, memory=0, free=0):
+        monkeypatch.setattr("relfast.hardware.memory", lambda device: memory)
+        monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=free))
+        return loaders.choose("auto", open_source(name, writable=False), size, channels, torch.device("cpu"))
 
-    assert [choice(10**6), choice(10**13), choice(10**13, is_files=False)] == ["resident", "dali", "cache"]
+    write("photos/a.png")
+    np.save("array.npy", np.asarray(photo())[None])
+    assert [choice(memory=10**6), choice(), choice(free=10**10)] == ["resident", "dali", "cache"]
+    prepared()
+    assert [choice(), choice(size=Size(16, 16))] == ["cache", "dali"]
+    assert [choice(channels=4), choice("array.npy")] == ["cache", "cache"]
     monkeypatch.setattr(loaders, "has_dali", lambda: False)
-    assert choice(10**13) == "cache"
+    assert choice(size=Size(16, 16)) == "cache"

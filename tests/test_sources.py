@@ -4,8 +4,10 @@ import dataclasses
 import json
 import os
 import shutil
+import struct
 import tarfile
 import zipfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +22,7 @@ from relfast.data.sources import open_source
 from relfast.errors import UserError
 from relfast.settings import Size
 from tests.helpers import RUN, assert_same_run, contents, train_tiny
-from tests.pictures import photo, prepared, through, write
+from tests.pictures import flat, photo, prepared, put, through, write, zip_without_flags
 
 NAMES = ["pets/dog/2.png", "pets/cat/b.jpg", "pets/dog/old/1.png", "pets/cat/a.png"]
 
@@ -103,6 +105,56 @@ def test_an_image_without_a_class_is_named(photos):
     write("photos/pets/stray.png")
     with pytest.raises(UserError, match=r"'pets/stray\.png'.* is not in a class's sub-folder"):
         prepared(labelled=True)
+
+
+def packed(folder, kind):
+    return folder if kind == "folder" else shutil.make_archive("packed", kind, ".", folder)
+
+
+@pytest.mark.parametrize("kind", ["folder", "zip", "tar"])
+@pytest.mark.parametrize(
+    "marks", [["config.json", "metrics.jsonl"], ["config.json"], ["generator.safetensors"]]
+)
+def test_a_runs_own_pictures_are_passed_over(photos, kind, marks):
+    for name in ("reals.png", "samples/0000001.png", *marks):
+        put(f"photos/runs/a/{name}", flat(9))
+    put("photos/pets/config.json", b"{}")
+    assert prepared(packed("photos", kind))[0].count == len(NAMES)
+
+
+@pytest.mark.parametrize("kind", ["folder", "zip", "gztar"])
+@pytest.mark.parametrize("name", ["v1.2", ".hidden", "set.zip", "set.npy", "~set", "caf\udce9"], ids=ascii)
+def test_a_sets_folder_may_have_any_name(kind, name):
+    for member in ("St. Bernard/a.b.png", "\u732b/1.png", ".DS_Store", "\u732b/.DS_Store", ".cache/a.png"):
+        put(f"{name}/{member}", flat(99))
+    if kind == "zip":
+        zip_without_flags(
+            "a.zip", {os.fsencode(p): p.read_bytes() for p in Path(name).rglob("*") if p.is_file()}
+        )
+    images, report = prepared("a.zip" if kind == "zip" else packed(name, kind), Size(16, 16), labelled=True)
+    assert (images.classes, report[1:]) == ({"St. Bernard": 1, "\u732b": 1}, [])
+
+
+def unicode_path(raw, name):
+    return struct.pack("<HHBI", 0x7075, 5 + len(name.encode()), 1, zlib.crc32(raw)) + name.encode()
+
+
+@pytest.mark.parametrize(
+    ("raw", "system", "extra", "expected"),
+    [
+        ("кот/a.png".encode(), 3, b"", "кот"),
+        ("кот/a.png".encode(), 0, b"", "кот"),
+        ("cafe\u0301/a.png".encode(), 3, b"", "caf\u00e9"),
+        ("café/a.png".encode("cp437"), 0, b"", "café"),
+        (b"caf\xe9/a.png", 3, b"", "caf\udce9"),
+        (b"???/a.png", 0, unicode_path(b"???/a.png", "кот/a.png"), "кот"),
+        (b"renamed/a.png", 0, unicode_path(b"???/a.png", "кот/a.png"), "renamed"),
+    ],
+    ids=["Linux", "Windows", "macOS", "DOS", "Latin-1", "Unicode path", "outdated Unicode path"],
+)
+def test_a_zips_names_read_as_they_were_written(raw, system, extra, expected):
+    zip_without_flags("a.zip", {raw: flat(50), b"0/b.png": flat(99)}, system, {raw: extra})
+    assert list(prepared("a.zip", labelled=True)[0].classes) == ["0", expected]
 
 
 def test_a_folder_without_images_gets_a_clear_answer():

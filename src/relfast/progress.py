@@ -17,7 +17,6 @@ def counted(
     things: Iterable[T], total: int, what: str, length: Callable[[T], int] = lambda _: 1
 ) -> Iterator[T]:
     console, done, last_line = Console(stderr=True), 0, time.monotonic()
-    # There is no thread to redraw it, since the work may fork.
     bar = Progress(
         *Progress.get_default_columns(),
         MofNCompleteColumn(),

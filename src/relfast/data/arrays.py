@@ -10,15 +10,16 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from relfast.data import levels
 from relfast.data.cache import Cache
 from relfast.data.fit import fit, from_pixels
-from relfast.data.source import Item, Source, fingerprint
+from relfast.data.rules import Rules
+from relfast.data.source import Item, Labels, Source, Target, fingerprint
 from relfast.errors import UserError
 from relfast.settings import Size
 
 _CHANNELS = (1, 2, 3, 4)
 _SMALLEST_SIDE = 5  # Any shorter axis could be the channels.
-_ROUNDING = 1e-3
 _VALUES_IN_MEMORY = 2**28
 
 
@@ -53,79 +54,62 @@ def load(path: Path, name: str = "images") -> np.ndarray:
     return arrays[0]
 
 
-def _channels_last(array: np.ndarray, path: str) -> np.ndarray:
-    shape = array.shape
-    if array.size == 0:
-        raise UserError(f"{path} holds no images: its shape is {list(shape)}")
+def channels_last(array: np.ndarray) -> np.ndarray | None:
+    """N×H×W×C, or None if its shape is not that of images."""
     if array.ndim == 3:
         array = array[..., None]
-    elif array.ndim == 4 and shape[3] not in _CHANNELS:
+    elif array.ndim == 4 and array.shape[3] not in _CHANNELS:
         array = array.transpose(0, 2, 3, 1)
     if array.ndim != 4 or array.shape[3] not in _CHANNELS or min(array.shape[1:3]) < _SMALLEST_SIDE:
-        raise UserError(f"{path} has shape {list(shape)}. Images must be N×H×W×C, N×C×H×W or N×H×W")
+        return None
     return array
-
-
-def _black_and_white(array: np.ndarray, path: str) -> tuple[float, float]:
-    if array.dtype.kind not in "buif":
-        raise UserError(f"{path} holds {array.dtype}, not numbers")
-    if array.dtype == np.uint8 and array[0].max() > 1:
-        return 0, 255
-    low, high = float(array.min()), float(array.max())
-    if not np.isfinite([low, high]).all():
-        raise UserError(f"{path} holds NaN or infinity")
-    if low >= -_ROUNDING and high <= 1 + _ROUNDING:
-        return 0, 1
-    floats = array.dtype.kind == "f"
-    # A little below 0, or a little above 1, is more likely a resize's overshoot than another range.
-    if floats and -1 - _ROUNDING <= low < -0.25 and high <= 1 + _ROUNDING:
-        return -1, 1
-    if low >= 0 and high <= 255 and (high > 32 or not floats):
-        return 0, 255
-    if array.dtype.kind == "u" and array.dtype.itemsize == 2:
-        return 0, 65535
-    raise UserError(
-        f"{path} holds values from {low:g} to {high:g}, so black and white are unclear. "
-        "Save it as uint8, or as floats in [0, 1] or [-1, 1]"
-    )
 
 
 def _digest(pixels: np.ndarray) -> bytes:
     return hashlib.sha256(pixels.data).digest()
 
 
+def item(pixels: np.ndarray, target: Target) -> Item:
+    """From one H×W×C uint8 image."""
+    image = from_pixels(pixels)
+    return Item(fit(image, target.size, target.channels), Size(*image.size), _digest(pixels))
+
+
 class Array(Source):
     """`labels` gives each image's class. It is called only for a run that needs them."""
 
-    def __init__(self, name: str, array: np.ndarray, labels: Callable[[], np.ndarray], cache: Cache) -> None:
-        self.name, self.cache, self._labels = name, cache, labels
-        self._array = _channels_last(array, name)
-        self._black, self._white = cache.remembered("range", lambda: _black_and_white(self._array, name))
-        self.count, height, width, channels = self._array.shape
+    def __init__(
+        self, name: str, array: np.ndarray, labels: Callable[[], np.ndarray], cache: Cache, rules: Rules
+    ) -> None:
+        self.name, self.cache, self.rules, self._labels = name, cache, rules, labels
+        if array.size == 0:
+            raise UserError(f"{name} holds no images: its shape is {list(array.shape)}")
+        if (images := channels_last(array)) is None:
+            raise UserError(f"{name} has shape {list(array.shape)}. Images must be N×H×W×C, N×C×H×W or N×H×W")
+        self._array = images
+        self._levels = levels.Levels(
+            *cache.remembered("levels", lambda: levels.of_array(images, name, rules.reads_tones))
+        )
+        self.count, height, width, channels = images.shape
         self.size, self.channels = Size(width, height), 1 if channels < 3 else 3
+        self.notes = self._levels.notes()
+        if levels.has_alpha(images):
+            self.notes.append(levels.alpha_note(channels))
 
-    def _pixels(self, rows: int | slice) -> np.ndarray:
-        values = self._array[rows]
-        if values.dtype != np.uint8 or self._white != 255:
-            levels = (values.astype(np.float32) - self._black) * (255 / (self._white - self._black))
-            values = levels.round().clip(0, 255).astype(np.uint8)
-        return np.ascontiguousarray(values)
-
-    def read(self, index: int, size: Size, channels: int) -> Item:
-        pixels = self._pixels(index)
-        return Item(fit(from_pixels(pixels), size, channels), self.size, _digest(pixels))
+    def read(self, index: int, target: Target) -> Item:
+        return item(self._levels.eight_bit(self._array[index]), target)
 
     def ready(self, size: Size, channels: int) -> tuple[np.ndarray, str] | None:
         array = self._array
         as_wanted = array.shape[1:] == (size.height, size.width, channels) and channels < 4
         # A large file is better read through a cache than converted in memory.
-        as_it_is = array.dtype == np.uint8 and self._white == 255 and array.flags.c_contiguous
+        as_it_is = array.dtype == np.uint8 and self._levels.white == 255 and array.flags.c_contiguous
         if not as_wanted or not (as_it_is or array.size <= _VALUES_IN_MEMORY):
             return None
-        pixels = array if as_it_is else self._pixels(slice(None))
+        pixels = array if as_it_is else self._levels.eight_bit(array)
         return pixels, self.cache.remembered("fingerprint", lambda: fingerprint(map(_digest, pixels)))
 
-    def labels(self, indices: Sequence[int]) -> Sequence[int | str]:
+    def labels(self, indices: Sequence[int]) -> Labels:
         labels = self._labels()
         if labels.ndim == 2 and labels.shape[1] == 1:
             labels = labels[:, 0]
@@ -138,4 +122,4 @@ class Array(Source):
                 f"{self.name} has {self.count:,} images, and labels of {labels.dtype} with shape "
                 f"{list(labels.shape)}. Each image needs one whole number or name"
             )
-        return labels[indices].tolist()
+        return Labels(labels[indices].tolist())

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,9 @@ from typing import Any
 from filelock import FileLock
 
 from relfast.downloads import cache_folder, own_folder
-from relfast.runs.files import replacing
+from relfast.runs.files import PARTIAL, replacing
 
-_VERSION = 1  # Raised when the same files would give other pixels.
+_FORMAT = 2  # Raised when what is stored changes its form.
 
 
 def digest(value: object) -> str:
@@ -27,22 +28,33 @@ def stamp(status: os.stat_result) -> tuple[int, int, int]:
 
 
 class Cache:
-    def __init__(self, source: str, state: object, writable: bool) -> None:
-        """`state` is anything whose text changes when the source does."""
+    def __init__(self, source: str, state: object, writable: bool, version: int) -> None:
+        """`state` is anything whose text changes when the source does. `version` is that of the rules."""
         self.folder = cache_folder() / "images" / digest(source)
-        self._prefix, self.writable = digest((_VERSION, state)), writable
+        self._prefix, self.writable, self._version = digest((_FORMAT, state)), writable, version
 
     def path(self, name: str) -> Path:
-        return self.folder / f"{self._prefix}-{name}"
+        return self.folder / f"{self._prefix}-v{self._version}-{name}"
+
+    def _stale(self) -> list[Path]:
+        return [path for path in self.folder.glob("*-*") if not path.name.startswith(self._prefix)]
+
+    def room(self, path: Path) -> int:
+        """The bytes that this file could take: those that are free, and those that writing it would free."""
+        existing = next(folder for folder in path.absolute().parents if folder.exists())
+        room = shutil.disk_usage(existing).free
+        for replaced in {*self._stale(), path.with_name(path.name + PARTIAL)}:
+            with contextlib.suppress(OSError):
+                room += replaced.stat().st_size
+        return room
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         """Lets one process do the work while the others wait for it."""
         with FileLock(own_folder(self.folder) / ".lock"):
-            for stale in self.folder.glob("*-*"):
-                if not stale.name.startswith(self._prefix):
-                    with contextlib.suppress(OSError):  # Windows keeps a file that another run has open.
-                        stale.unlink()
+            for stale in self._stale():
+                with contextlib.suppress(OSError):  # Windows keeps a file that another run has open.
+                    stale.unlink()
             yield
 
     def _stored(self, name: str, is_whole: Callable[[Any], bool]) -> Any:

@@ -1,16 +1,22 @@
 """Folders and archives, as lists of files that can be opened. Nothing is unpacked onto the disk."""
 
+import contextlib
 import lzma
 import os
+import posixpath
+import struct
 import tarfile
+import threading
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 from relfast.data.cache import Cache, stamp
+from relfast.data.rules import Rules
 from relfast.errors import UserError
 
 # zipfile raises RuntimeError for a member that is encrypted, or packed by a method that it lacks.
@@ -25,6 +31,7 @@ READ_ERRORS = (
 )
 # What systems and file servers leave among photos: resource forks, thumbnails and deleted files.
 _CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "Thumbs.db", "desktop.ini"}
+_UTF8_FLAG, _UNICODE_PATH_FIELD, _UNIX = 0x800, 0x7075, 3  # From the zip format's APPNOTE.TXT.
 
 
 class Entry(NamedTuple):
@@ -37,14 +44,42 @@ def _is_clutter(part: str) -> bool:
     return part in _CLUTTER or (part.startswith(".") and part != "..")
 
 
-def _visible(entries: Iterator[Entry]) -> list[Entry]:
+def _visible(entries: Iterable[Entry], rules: Rules) -> list[Entry]:
     """In the order of their names. Where an archive has one twice, the later counts, as in unpacking."""
     named = {}
     for entry in entries:
         parts = [part for part in entry.name.replace("\\", "/").split("/") if part not in ("", ".")]
-        if parts and not any(map(_is_clutter, parts)):
+        if parts and parts[0] != "__MACOSX" and not _is_clutter(parts[-1]):
             named["/".join(parts)] = entry
-    return [named[name]._replace(name=name) for name in sorted(named)]
+    # One folder around everything is the one that was packed. It is read whatever its name, as on disk.
+    outermost = {name.partition("/")[0] for name in named}
+    first = 1 if len(outermost) == 1 else 0
+    marks = Counter(posixpath.dirname(name) for name in named if posixpath.basename(name) in rules.run_files)
+    runs = {folder for folder, count in marks.items() if count > 1 and rules.finds_runs_in_archives}
+
+    def is_passed_over(name: str) -> bool:
+        parts = name.split("/")
+        folders = range(first, len(parts) - 1)
+        return any(_is_clutter(parts[i]) or (runs and "/".join(parts[: i + 1]) in runs) for i in folders)
+
+    return [named[name]._replace(name=name) for name in sorted(named) if not is_passed_over(name)]
+
+
+def _name_as_written(member: zipfile.ZipInfo) -> str:
+    """zipfile takes a name for code page 437 unless it has a flag that many zip programs leave out."""
+    if member.flag_bits & _UTF8_FLAG:
+        return member.filename
+    raw, extra = member.orig_filename.encode("cp437"), member.extra
+    while len(extra) >= 4:
+        kind, length = struct.unpack_from("<HH", extra)
+        field, extra = extra[4 : 4 + length], extra[4 + length :]
+        # The checksum shows that no other program has renamed the file since.
+        if kind == _UNICODE_PATH_FIELD and field[5:] and field[:5] == struct.pack("<BI", 1, zlib.crc32(raw)):
+            return field[5:].decode(errors="surrogateescape")
+    try:
+        return raw.decode(errors="surrogateescape" if member.create_system == _UNIX else "strict")
+    except UnicodeDecodeError:
+        return member.filename
 
 
 class Container(ABC):
@@ -52,20 +87,21 @@ class Container(ABC):
     cache: Cache
     any_order = True
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, rules: Rules) -> None:
+        self.path, self.rules = path, rules
         self.notes: list[str] = []
 
     @abstractmethod
-    def open(self, entry: Entry) -> IO[bytes]: ...
+    def open(self, entry: Entry) -> contextlib.AbstractContextManager[IO[bytes]]:
+        """Any thread may call it."""
 
 
 class Folder(Container):
-    def __init__(self, path: Path, writable: bool) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path, writable: bool, rules: Rules) -> None:
+        super().__init__(path, rules)
         found = sorted(self._walk())
         self.entries = [Entry(name, state[0]) for name, state in found]
-        self.cache = Cache(str(path), found, writable)
+        self.cache = Cache(str(path), found, writable, rules.version)
 
     def _walk(self) -> Iterator[tuple[str, tuple[int, int, int]]]:
         seen, folders = set(), [""]
@@ -86,7 +122,7 @@ class Folder(Container):
                 self.notes.append(f"{prefix!r} cannot be read: {error.strerror}")
                 continue
             # A run's own pictures are no data for it.
-            if prefix and {"config.json", "metrics.jsonl"} <= {child.name for child in children}:
+            if prefix and sum(child.name in self.rules.run_files for child in children) > 1:
                 continue
             for child in (child for child in children if not _is_clutter(child.name)):
                 try:
@@ -103,50 +139,50 @@ class Folder(Container):
 
 
 class _Archive(Container):
-    def __init__(self, path: Path, writable: bool) -> None:
-        super().__init__(path)
-        self.cache = Cache(str(path), stamp(path.stat()), writable)
-        self._handles: dict[int, Any] = {}
-
-    @abstractmethod
-    def _new_handle(self) -> Any: ...
-
-    @property
-    def _handle(self) -> Any:
-        """One for each process, as a forked one would share its position in the file."""
-        if os.getpid() not in self._handles:
-            self._handles[os.getpid()] = self._new_handle()
-        return self._handles[os.getpid()]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_handles": {}}
+    def __init__(self, path: Path, writable: bool, rules: Rules) -> None:
+        super().__init__(path, rules)
+        self.cache = Cache(str(path), stamp(path.stat()), writable, rules.version)
+        self._turn = threading.Lock()
 
 
 class Zip(_Archive):
-    def __init__(self, path: Path, writable: bool) -> None:
-        super().__init__(path, writable)
-        members = enumerate(self._handle.infolist())
-        self.entries = _visible(Entry(m.filename, m.file_size, i) for i, m in members if not m.is_dir())
+    def __init__(self, path: Path, writable: bool, rules: Rules) -> None:
+        super().__init__(path, writable, rules)
+        self._handle = zipfile.ZipFile(path)
+        entries = (
+            Entry(
+                _name_as_written(member) if rules.decodes_zip_names else member.filename, member.file_size, i
+            )
+            for i, member in enumerate(self._handle.infolist())
+            if not member.is_dir()
+        )
+        self.entries = _visible(entries, rules)
 
-    def _new_handle(self) -> zipfile.ZipFile:
-        return zipfile.ZipFile(self.path)
-
-    def open(self, entry: Entry) -> IO[bytes]:
-        return self._handle.open(self._handle.infolist()[entry.place])
+    @contextlib.contextmanager
+    def open(self, entry: Entry) -> Iterator[IO[bytes]]:
+        # zipfile locks its reads, but not its count of open members.
+        with self._turn:
+            stream = self._handle.open(self._handle.infolist()[entry.place])
+        try:
+            yield stream
+        finally:
+            with self._turn:
+                stream.close()
 
 
 class Tar(_Archive):
-    def __init__(self, path: Path, writable: bool) -> None:
-        super().__init__(path, writable)
+    def __init__(self, path: Path, writable: bool, rules: Rules) -> None:
+        super().__init__(path, writable, rules)
+        self._handle = tarfile.open(path)  # noqa: SIM115 - It is read for as long as the run lasts.
         # To go back in a compressed one is to unpack it from its start.
         self.any_order = not hasattr(self._handle.fileobj, "_buffer")
         entries, self.notes = self.cache.remembered(
-            "listing", lambda: (_visible(self._members()), self.notes)
+            "listing", lambda: (_visible(self._members(), rules), self.notes)
         )
         self.entries = [Entry(*entry) for entry in entries]
 
     def _members(self) -> Iterator[Entry]:
-        with self._new_handle() as archive:
+        with tarfile.open(self.path) as archive:
             for member in archive:
                 if member.isfile():
                     yield Entry(member.name, member.size, member.offset_data)
@@ -159,18 +195,18 @@ class Tar(_Archive):
             while archive.fileobj.read(2**20):  # A compressed file's checksum comes last.
                 pass
 
-    def _new_handle(self) -> tarfile.TarFile:
-        return tarfile.open(self.path)
-
-    def open(self, entry: Entry) -> IO[bytes]:
+    @contextlib.contextmanager
+    def open(self, entry: Entry) -> Iterator[IO[bytes]]:
         member = tarfile.TarInfo(entry.name)
         member.size, member.offset_data = entry.length, entry.place
-        return self._handle.extractfile(member)
+        # Its members share one position in the file.
+        with self._turn, self._handle.extractfile(member) as stream:  # type: ignore[union-attr]
+            yield stream
 
 
-def open_container(path: Path, writable: bool) -> Container:
+def open_container(path: Path, writable: bool, rules: Rules) -> Container:
     if path.is_dir():
-        return Folder(path, writable)
+        return Folder(path, writable, rules)
     suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
     kind: type[_Archive]
     if path.suffix.lower() in (".zip", ".cbz"):
@@ -180,7 +216,7 @@ def open_container(path: Path, writable: bool) -> Container:
     else:
         raise UserError(f"{path} is not a folder, a zip or tar archive, or a .npy or .npz file")
     try:
-        return kind(path, writable)
+        return kind(path, writable, rules)
     except PermissionError:
         raise
     except (*READ_ERRORS, UnicodeDecodeError) as error:

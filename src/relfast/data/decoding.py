@@ -1,73 +1,95 @@
 """Decodes a whole source once, on all cores."""
 
 import contextlib
-import os
-import shutil
-import warnings
-from collections.abc import Iterator, Sequence
+import math
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import IO, Any, TypedDict
+from typing import IO, TypedDict
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset
 
 from relfast import hardware
-from relfast.data.source import Item, Source, UnreadableError, fingerprint
+from relfast.data.decode import quietly
+from relfast.data.source import WHITE_16, Item, Source, Target, UnreadableError, fingerprint, white_above
+from relfast.data.threads import run_jobs
 from relfast.errors import UserError
 from relfast.progress import counted
 from relfast.runs.files import replacing
 from relfast.settings import Size
 
-_MOST_PER_CHUNK = 128
-_FEWEST_PIXELS_FOR_WORKERS = 2**22  # Starting them takes longer than less work than this.
+# Each image takes some time in Python, where threads only hold each other up. So small ones get few.
+_SIDE_FOR_A_THREAD = 48
+_NEARLY_BLACK = 16
+_SPARE_BYTES = 10**9  # For the run's own files.
+_NO_PIXELS = np.empty(0, np.uint8)
 
 
 class Index(TypedDict):
-    """What decoding found. Each list but `skipped` has an entry for each image that was kept."""
+    """What decoding found. `kept` and the next three lists have an entry for each image that was kept."""
 
     kept: list[int]
     widths: list[int]
     heights: list[int]
     plain: list[bool]
     skipped: list[tuple[int, str]]
+    white: int
+    notes: list[str]
     fingerprint: str
 
 
-class _Chunks(Dataset):
-    def __init__(self, source: Source, size: Size, channels: int, wanted: bool) -> None:
-        self._source, self._size, self._channels, self._wanted = source, size, channels, wanted
-        self.order = np.array(source.reading_order())
-        self._length = max(1, min(_MOST_PER_CHUNK, size.batch * 8, source.count // (8 * hardware.cores())))
+def cache_name(size: Size, channels: int) -> str:
+    return f"{size}x{channels}"
 
-    def __len__(self) -> int:
-        return -(-len(self.order) // self._length)
 
-    def _read(self, index: int) -> tuple[Any, ...] | str:
+def pixels_path(source: Source, size: Size, channels: int) -> Path:
+    return source.cache.path(f"{cache_name(size, channels)}.pixels")
+
+
+def fits_on_disk(source: Source, size: Size, channels: int) -> bool:
+    """Whether the cache holds these pixels, or has room for them."""
+    path, needed = pixels_path(source, size, channels), source.count * size.width * size.height * channels
+    return path.exists() or needed + _SPARE_BYTES <= source.cache.room(path)
+
+
+def _decode_each(
+    source: Source, target: Target, file: IO[bytes] | None
+) -> tuple[dict[int, Item], list[tuple[int, str]], int]:
+    """The good images without their pixels, why the others are skipped, and how many are nearly black."""
+    found: dict[int, Item] = {}
+    skipped, dark, writing = [], [], threading.Lock()
+
+    def decode(index: int, read: Callable[[], Item]) -> None:
         try:
-            item = self._source.read(index, self._size, self._channels)
+            item = read()
         except UnreadableError as error:
-            return str(error)
-        # Plain values cross between processes faster than arrays and classes.
-        return item.pixels.tobytes() if self._wanted else b"", tuple(item.size), *item[2:]
+            skipped.append((index, str(error)))
+            return
+        found[index] = item._replace(pixels=_NO_PIXELS)
+        # The first value settles it for most images.
+        if item.pixels.item(0) <= _NEARLY_BLACK and item.pixels[..., :3].max() <= _NEARLY_BLACK:
+            dark.append(index)
+        if file:
+            with writing:
+                if (place := index * item.pixels.size) != file.tell():
+                    file.seek(place)
+                file.write(item.pixels.tobytes())
 
-    def __getitem__(self, number: int) -> list[tuple[int, tuple[Any, ...] | str]]:
-        return [(i, self._read(i)) for i in self.order[number * self._length :][: self._length].tolist()]
+    def jobs() -> Iterator[Callable[[], None]]:
+        for index in source.reading_order():
+            try:
+                yield partial(decode, index, source.reader(index, target))
+            except UnreadableError as error:
+                skipped.append((index, str(error)))
 
-
-def _items(source: Source, size: Size, channels: int, wanted: bool) -> Iterator[tuple[int, Any]]:
-    work = source.count * max(source.size.width * source.size.height, size.width * size.height, 2**14)
-    workers = min(hardware.cores(), source.count) if work > _FEWEST_PIXELS_FOR_WORKERS else 0
-    with warnings.catch_warnings(action="ignore"):
-        chunks = iter(
-            DataLoader(_Chunks(source, size, channels, wanted), None, num_workers=workers, collate_fn=list)
-        )
-    try:
-        for chunk in chunks:
-            yield from chunk
-    except RuntimeError as error:
-        if "DataLoader worker" not in str(error):
-            raise
-        raise UserError(f"decoding {source.name} was killed, most likely for lack of memory") from None
+    pixels = max(source.size.width * source.size.height, target.size.width * target.size.height)
+    threads = max(1, min(hardware.cores(), source.count, math.isqrt(pixels) // _SIDE_FOR_A_THREAD))
+    with quietly(), contextlib.closing(run_jobs(jobs(), threads)) as counts:
+        for _ in counted(counts, source.count, "Reading", length=int):
+            pass
+    return found, sorted(skipped), len(dark)
 
 
 def _close_gaps(file: IO[bytes], kept: Sequence[int], length: int) -> None:
@@ -81,34 +103,48 @@ def _close_gaps(file: IO[bytes], kept: Sequence[int], length: int) -> None:
     file.truncate(len(kept) * length)
 
 
+def _images(count: int) -> str:
+    return "1 image is" if count == 1 else f"{count:,} images are"
+
+
 def decode_all(source: Source, size: Size, channels: int, path: Path | None) -> Index:
     """Check every image, and write the pixels of the good ones to `path`, if it is given."""
     length = size.width * size.height * channels
-    if path and source.count * length > (free := shutil.disk_usage(path.parent).free):
+    if path and source.count * length > (free := source.cache.room(path)):
         raise UserError(
             f"the decoded images need {source.count * length / 1e9:,.1f} GB, and {path.parent} has "
             f"{free / 1e9:,.1f} GB. Lower --size, set XDG_CACHE_HOME to a larger disk, or use --loader dali"
         )
-    found: dict[int, Item] = {}
-    skipped = []
     with replacing(path) if path else contextlib.nullcontext() as file:
-        for index, item in counted(_items(source, size, channels, bool(path)), source.count, "Reading"):
-            if isinstance(item, str):
-                skipped.append((index, item))
-                continue
-            found[index] = Item(None, *item[1:])  # type: ignore[arg-type]
-            if file:
-                if file.tell() != index * length:
-                    file.seek(index * length, os.SEEK_SET)
-                file.write(item[0])
+        found, skipped, dark = _decode_each(source, Target(size, channels), file)
+        # White is the whole set's, so that a dark frame stays dark. It is known only once all have been seen.
+        peaks, white = [item.peak for item in found.values() if item.peak], WHITE_16
+        if not all(peak.is_scaled for peak in peaks):
+            white = white_above(max(peak.value for peak in peaks))
+        if white != WHITE_16:
+            found, skipped, dark = _decode_each(source, Target(size, channels, white), file)
         kept = sorted(found)
         if file:
             _close_gaps(file, kept, length)
+
+    treated = Counter(note for item in found.values() for note in item.notes)
+    notes = [f"{_images(count)} {note}" for note, count in sorted(treated.items())]
+    if white != WHITE_16:
+        notes.append(
+            f"{_images(len(peaks))} stored in 16 bits and read as {white.bit_length()}-bit: "
+            f"no value is above {white:,}, which is taken as white"
+        )
+    elif peaks:
+        notes.append(f"{_images(len(peaks))} stored in 16 bits, with {white:,} taken as white")
+    if dark > len(kept) / 4:
+        notes.append(f"{_images(dark)} nearly black, with no level above {_NEARLY_BLACK} of 255")
     return Index(
         kept=kept,
         widths=[found[index].size[0] for index in kept],
         heights=[found[index].size[1] for index in kept],
         plain=[found[index].plain for index in kept],
-        skipped=sorted(skipped),
-        fingerprint=fingerprint(found[index].digest for index in kept),
+        skipped=skipped,
+        white=white,
+        notes=notes,
+        fingerprint=fingerprint([*(found[index].digest for index in kept), source.fingerprint_suffix]),
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from relfast.data.fit import fit, from_pixels
-from relfast.data.source import Source
+from relfast.data.source import Labels, Source
 from relfast.errors import UserError
 from relfast.settings import Size
 
@@ -73,8 +73,8 @@ class Demo(Source):
             images = np.stack([fit(from_pixels(image), size, channels) for image in images])
         return images, "demo"  # Not a digest: machines round the drawing differently.
 
-    def labels(self, indices: Sequence[int]) -> Sequence[str]:
-        return [MODES[index % len(MODES)] for index in indices]
+    def labels(self, indices: Sequence[int]) -> Labels:
+        return Labels([MODES[index % len(MODES)] for index in indices])
 
 
 def classify(images: np.ndarray) -> np.ndarray:

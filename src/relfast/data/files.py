@@ -1,22 +1,24 @@
 """The images in a folder or an archive."""
 
-import json
 import posixpath
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import PurePosixPath
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import IO
 
-from relfast.data import decode
+from relfast.data import classes, decode, label_list
 from relfast.data.containers import READ_ERRORS, Container
 from relfast.data.fit import as_stored
-from relfast.data.source import Item, Source, UnreadableError
+from relfast.data.source import Item, Labels, Source, Target, UnreadableError
+from relfast.data.threads import Allowance
 from relfast.errors import UserError
 from relfast.settings import Size
 
-_LABELS = "dataset.json"
 _SURVEYED = 64
 _NEVER_IMAGES = {".txt", ".json", ".xml", ".xmp", ".csv", ".md", ".caption", ".aae", ".thm", ".npy", ".npz"}
+_PICTURES, _PASSED_OVER = decode.SUFFIXES | decode.UNREAD_SUFFIXES, decode.UNREAD_SUFFIXES | _NEVER_IMAGES
+_FILE_MEMORY = Allowance(decode.MOST_BYTES)
 
 
 def suffix(name: str) -> str:
@@ -34,30 +36,46 @@ class Files(Source):
 
     def __init__(self, container: Container) -> None:
         self._container, self.cache, self.is_files = container, container.cache, container.any_order
-        self.name = str(container.path)
-        passed_over = decode.UNREAD_SUFFIXES | _NEVER_IMAGES
-        self._entries = [entry for entry in container.entries if suffix(entry.name) not in passed_over]
+        self.name, self.rules = str(container.path), container.rules
+        # The same files give other pixels under other rules.
+        self.fingerprint_suffix = b"tones" if self.rules.reads_tones else b""
+        self._entries = [entry for entry in container.entries if self._may_be_image(entry.name)]
         self.count = len(self._entries)
 
-        def having(suffixes: Iterable[str]) -> str:
-            return tally(
-                e.name for e in container.entries if suffix(e.name) in suffixes and e.name != _LABELS
-            )
-
-        unread, other = having(decode.UNREAD_SUFFIXES), having(_NEVER_IMAGES)
+        others = [entry.name for entry in container.entries if not self._may_be_image(entry.name)]
+        unread = tally(name for name in others if suffix(name) in decode.UNREAD_SUFFIXES)
+        pictures = tally(name for name in others if suffix(name) in decode.SUFFIXES)
+        rest = tally(
+            name for name in others if suffix(name) not in _PICTURES and not label_list.is_list(name)
+        )
         self.notes = [
             *([f"not read, so convert them to JPEG or PNG: {unread}"] if unread else []),
-            *([f"not images: {other}"] if other else []),
+            *([f"left out, as most of the files are arrays: {pictures}"] if pictures else []),
+            *([f"not images: {rest}"] if rest else []),
             *container.notes,
         ]
-        width, height, self.channels = self.cache.remembered("survey", self._survey)
+        with decode.quietly():
+            width, height, self.channels = self.cache.remembered("survey", self._survey)
         self.size = Size(width, height)
+
+    def _may_be_image(self, name: str) -> bool:
+        return suffix(name) not in _PASSED_OVER
+
+    def _bytes(self, stream: IO[bytes], length: int) -> bytes:
+        return decode.read_bytes(stream, length)
+
+    def _header(self, data: bytes) -> tuple[Size, bool]:
+        """The upright size, and whether the image is grey."""
+        with decode.opened(data) as image:
+            return as_stored(image, image.size), decode.is_grey(image)
+
+    def _decode(self, data: bytes, target: Target) -> Item:
+        return decode.decode(data, target, self.rules)
 
     def _headers(self, indices: Iterable[int], problems: list[str]) -> Iterator[tuple[Size, bool]]:
         for index in indices:
             try:
-                with decode.opened(self.encoded(index)) as image:
-                    yield as_stored(image, image.size), decode.is_grey(image)
+                yield self._header(self.encoded(index))
             except UnreadableError as error:
                 problems.append(f"{self.describe(index)}: {error}")
 
@@ -82,10 +100,15 @@ class Files(Source):
 
     def empty(self, problems: Sequence[str]) -> UserError:
         if not self._container.entries and not self.notes:
-            return UserError(f"{self.name} is empty")
+            return UserError(f"{self.name} is empty, or holds only hidden files and runs' folders")
         causes = "; ".join([*self.notes[:3], *problems[:2]])
         holds = tally(entry.name for entry in self._container.entries) or "no files"
-        return UserError(f"{self.name} has no images that can be read. It holds {holds} ({causes})")
+        message = f"{self.name} has no images that can be read. It holds {holds} ({causes})"
+        if any(suffix(entry.name) == ".npz" for entry in self._container.entries):
+            message += (
+                ". Give --data a single .npz file that holds all the images, or save each as a .npy file"
+            )
+        return UserError(message)
 
     def reading_order(self) -> Sequence[int]:
         return sorted(range(self.count), key=lambda index: self._entries[index].place)
@@ -93,13 +116,19 @@ class Files(Source):
     def encoded(self, index: int) -> bytes:
         try:
             with self._container.open(self._entries[index]) as stream:
-                return decode.read_bytes(stream, self._entries[index].length)
+                return self._bytes(stream, self._entries[index].length)
         except READ_ERRORS as error:
             cause = "it needs a password" if "encrypted" in str(error) else getattr(error, "strerror", None)
             raise UnreadableError(cause or str(error) or "it is cut short") from None
 
-    def read(self, index: int, size: Size, channels: int) -> Item:
-        return decode.decode(self.encoded(index), size, channels)
+    def read(self, index: int, target: Target) -> Item:
+        with _FILE_MEMORY.taking(self._entries[index].length):
+            return self._decode(self.encoded(index), target)
+
+    def reader(self, index: int, target: Target) -> Callable[[], Item]:
+        if self._container.any_order:
+            return super().reader(index, target)
+        return partial(self._decode, self.encoded(index), target)
 
     def describe(self, index: int) -> str:
         return repr(self._entries[index].name)
@@ -107,32 +136,5 @@ class Files(Source):
     def claims_image(self, index: int) -> bool:
         return suffix(self._entries[index].name) in decode.SUFFIXES
 
-    def labels(self, indices: Sequence[int]) -> Sequence[int | str]:
-        names = [self._entries[index].name for index in indices]
-        listed = self._listed_labels()
-        # An archive often wraps everything in one folder.
-        depth = len(PurePosixPath(posixpath.commonpath([posixpath.dirname(name) for name in names])).parts)
-        labels = listed or {name: name.split("/")[depth] for name in names if name.count("/") > depth}
-        for name in names:
-            if name not in labels:
-                where = f"is not in its {_LABELS}" if listed else "is not in a class's sub-folder"
-                raise UserError(
-                    f"--conditional needs a class for each image, and {name!r} in {self.name} {where}"
-                )
-        return [labels[name] for name in names]
-
-    def _listed_labels(self) -> dict[str, int | str]:
-        """From a StyleGAN data set's list of [file, class]."""
-        lists = [entry for entry in self._container.entries if posixpath.basename(entry.name) == _LABELS]
-        if len(lists) != 1:
-            return {}
-        try:
-            with self._container.open(lists[0]) as stream:
-                pairs = json.loads(stream.read(decode.MOST_BYTES))["labels"] or []
-            folder = posixpath.dirname(lists[0].name)
-            labels = {posixpath.join(folder, name.replace("\\", "/")): label for name, label in pairs}
-            if {type(label) for label in labels.values()} in (set(), {int}, {str}):
-                return labels
-        except (*READ_ERRORS, ValueError, KeyError, TypeError, AttributeError):
-            pass
-        raise UserError(f'{lists[0].name} in {self.name} must hold {{"labels": [[file, class], ...]}}')
+    def labels(self, indices: Sequence[int]) -> Labels:
+        return classes.of_files(self._container, [self._entries[index].name for index in indices])

@@ -68,7 +68,7 @@ def to_srgb(profile: bytes | None, mode: str) -> ImageCms.ImageCmsTransform | No
         return None
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
+def eight_bit(image: Image.Image) -> Image.Image:
     """In a mode that can be resampled. Pillow's own conversion would clip wide values."""
     if image.mode[0] in "IF":
         values = np.asarray(image)
@@ -97,7 +97,7 @@ def fit(
         as_stored(image, size),
     )
     # The rest is done on the small image, where it costs little.
-    image = _eight_bit(image)
+    image = eight_bit(image)
     if image.size != stored:
         image = image.resize(
             stored, Image.Resampling.LANCZOS, crop_box(extent or image.size, stored), reducing_gap=3

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from relfast import hardware
+from relfast.data.decoding import fits_on_disk
 from relfast.data.images import Images
 from relfast.data.order import Order
 from relfast.data.source import Source
@@ -98,10 +99,12 @@ def has_dali() -> bool:
 
 def choose(name: str, source: Source, size: Size, channels: int, device: torch.device) -> str:
     """The loader that `--loader` means."""
-    pixels, is_files = source.count * size.width * size.height, source.is_files
     if name == "auto":
-        fits = pixels * channels <= _RESIDENT_SHARE * hardware.memory(device)
-        return "resident" if fits else "dali" if is_files and channels < 4 and has_dali() else "cache"
+        if source.count * size.width * size.height * channels <= _RESIDENT_SHARE * hardware.memory(device):
+            return "resident"
+        # DALI decodes the full-size originals at every step, so it is for sets that the disk cannot hold.
+        can_use_dali = source.is_files and channels < 4 and has_dali()
+        return "dali" if can_use_dali and not fits_on_disk(source, size, channels) else "cache"
     if name == "dali" and not has_dali():
         raise UserError("--loader dali needs DALI. Run: pip install 'relfast[dali]'")
     if name == "dali" and channels == 4:

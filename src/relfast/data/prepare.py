@@ -9,10 +9,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from relfast.data.decoding import Index, decode_all
+from relfast.data.classes import numbered
+from relfast.data.decode import quietly
+from relfast.data.decoding import Index, cache_name, decode_all, pixels_path
 from relfast.data.files import tally
 from relfast.data.images import Images
-from relfast.data.source import NOT_AN_IMAGE, Source, UnreadableError
+from relfast.data.source import NOT_AN_IMAGE, Source, Target, UnreadableError
 from relfast.errors import UserError
 from relfast.models.architecture import MOST_CLASSES
 from relfast.settings import Size
@@ -34,14 +36,29 @@ def _mapped(path: Path | str, shape: tuple[int, ...], offset: int = 0) -> Callab
     return take
 
 
-def _report(source: Source, index: Index, size: Size) -> Iterator[str]:
+def _sizes_line(index: Index, size: Size) -> str | None:
     widths, heights = np.array(index["widths"]), np.array(index["heights"])
-    ends = [Size(widths[i], heights[i]) for i in ((widths * heights).argmin(), (widths * heights).argmax())]
-    alike = np.ptp(widths) == np.ptp(heights) == 0
-    if not alike or ends[0] != size:
-        enlarged = ((widths < size.width) | (heights < size.height)).sum()
-        originals = ends[0] if alike else f"of mixed sizes, from {ends[0]} to {ends[1]}"
-        yield f"the originals are {originals}; {enlarged:,} were enlarged"
+    # By width as well as area, or portraits and landscapes from one camera would tie.
+    smallest, largest = (Size(widths[i], heights[i]) for i in np.lexsort((widths, widths * heights))[[0, -1]])
+    if smallest == largest == size:
+        return None
+    originals = smallest if smallest == largest else f"of mixed sizes, from {smallest} to {largest}"
+    enlarged = ((widths < size.width) | (heights < size.height)).sum()
+    line = f"the originals are {originals}; {enlarged:,} were enlarged"
+    stretch = widths / heights / (size.width / size.height)
+    cropped = 1 - np.minimum(stretch, 1 / stretch)
+    mean, most = f"{cropped.mean():.0%}", f"{cropped.max():.0%}"
+    if most == "0%":
+        return line
+    share = f"{most} of each" if mean == most else f"{mean} of an image on average, and up to {most}"
+    return f"{line}; cropping removes {share}"
+
+
+def _report(source: Source, index: Index, size: Size) -> Iterator[str]:
+    if line := _sizes_line(index, size):
+        yield line
+    yield from index["notes"]
+    yield from source.notes
     others = {i for i, why in index["skipped"] if why == NOT_AN_IMAGE and not source.claims_image(i)}
     if others:
         yield f"not images: {tally(source.describe(i)[1:-1] for i in sorted(others))}"
@@ -54,22 +71,30 @@ def shortened(report: Sequence[str]) -> list[str]:
     return [*report[:_MOST_LISTED], *rest] if len(report) > _MOST_LISTED + 1 else list(report)
 
 
-def _labelled(images: Images, source: Source, kept: Sequence[int]) -> Images:
-    names, labels, counts = np.unique(np.array(source.labels(kept)), return_inverse=True, return_counts=True)
+def _labelled(images: Images, source: Source, kept: Sequence[int]) -> tuple[Images, list[str]]:
+    found = source.labels(kept)
+    names, places = numbered(found.classes, source.rules)
     if not 2 <= len(names) <= MOST_CLASSES:
         raise UserError(
             f"--conditional needs 2 to {MOST_CLASSES:,} classes, and {source.name} has {len(names):,}"
         )
+    labels = np.array(places, np.int64)
     fingerprint = hashlib.sha256(images.fingerprint.encode() + labels.astype("<i8").tobytes()).hexdigest()
-    classes = dict(zip(map(str, names), counts.tolist(), strict=True))
-    return dataclasses.replace(
-        images, labels=labels.astype(np.int64), classes=classes, fingerprint=fingerprint
-    )
+    classes = dict(zip(names, np.bincount(labels).tolist(), strict=True))
+
+    listed = ", ".join(map(repr, names[:_MOST_LISTED])) + (", ..." if len(names) > _MOST_LISTED else "")
+    report = [f"{len(names):,} classes: {listed}", *found.notes]
+    spellings: dict[str, str] = {}
+    for name in names:
+        if (other := spellings.setdefault(name.strip().casefold().lstrip("0"), name)) != name:
+            report.append(f"{other!r} and {name!r} are taken as two classes")
+            break
+    return dataclasses.replace(images, labels=labels, classes=classes, fingerprint=fingerprint), report
 
 
 def _decoded(source: Source, size: Size, channels: int, keep_pixels: bool) -> tuple[Images, Index]:
-    name, shape = f"{size}x{channels}", (size.height, size.width, channels)
-    path = source.cache.path(f"{name}.pixels") if keep_pixels and source.cache.writable else None
+    name, shape = cache_name(size, channels), (size.height, size.width, channels)
+    path = pixels_path(source, size, channels) if keep_pixels and source.cache.writable else None
 
     def is_whole(index: Index) -> bool:
         return not path or path.stat().st_size == len(index["kept"]) * np.prod(shape)
@@ -92,7 +117,9 @@ def _decoded(source: Source, size: Size, channels: int, keep_pixels: bool) -> tu
             ) from None
 
     def decode(rows: np.ndarray) -> np.ndarray:
-        return np.stack([again(row, lambda i: source.read(i, size, channels).pixels) for row in rows])
+        target = Target(size, channels, index["white"])
+        with quietly():
+            return np.stack([again(row, lambda i: source.read(i, target).pixels) for row in rows])
 
     def original(row: int) -> tuple[bytes, Size] | None:
         return (again(row, source.encoded), Size(*sizes[row])) if plain[row] else None
@@ -106,18 +133,14 @@ def prepare(
 ) -> tuple[Images, list[str]]:
     """The images, and the report's lines. Without `keep_pixels`, files are decoded when they are taken."""
     if ready := source.ready(size, channels):
-        images, report = Images.of(*ready), []
+        images, report = Images.of(*ready), list(source.notes)
         kept: Sequence[int] = range(images.count)
         if isinstance(pixels := ready[0], np.memmap) and pixels.filename:
             images = dataclasses.replace(images, take=_mapped(pixels.filename, pixels.shape, pixels.offset))
     else:
         images, index = _decoded(source, size, channels, keep_pixels or not source.is_files)
         kept, report = index["kept"], list(_report(source, index, size))
-    if labelled:
-        images = _labelled(images, source, kept)
-        names = ", ".join(map(repr, list(images.classes)[:_MOST_LISTED]))
-        report.insert(
-            0, f"{len(images.classes):,} classes: {names}" + ", ..." * (len(images.classes) > _MOST_LISTED)
-        )
-    head = 2 if labelled else 1
-    return images, [*report[:head], *source.notes, *report[head:]]
+    if not labelled:
+        return images, report
+    images, on_classes = _labelled(images, source, kept)
+    return images, [*on_classes, *report]

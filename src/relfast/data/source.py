@@ -2,19 +2,42 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from relfast.data.cache import Cache
+from relfast.data.rules import Rules
 from relfast.settings import Size
 
 NOT_AN_IMAGE = "it is not in a format that is read"
+WHITE_16 = 2**16 - 1
 
 
 class UnreadableError(Exception):
     """Why one image is skipped."""
+
+
+class Target(NamedTuple):
+    """What an image is read as."""
+
+    size: Size
+    channels: int
+    white: int = WHITE_16  # In the set's 16-bit files.
+
+
+class Peak(NamedTuple):
+    """What one 16-bit file tells of its set's white."""
+
+    value: int  # White is no less than this.
+    is_scaled: bool = False  # Whether it says, and bears out, that fewer bits were scaled up to 16.
+
+
+class Labels(NamedTuple):
+    classes: Sequence[int | str]  # One for each image.
+    notes: Sequence[str] = ()
 
 
 class Item(NamedTuple):
@@ -22,6 +45,13 @@ class Item(NamedTuple):
     size: Size  # The original's, upright.
     digest: bytes  # Of the original, so that it does not change with a library's version.
     plain: bool = False  # Whether another decoder may be given the file as it is.
+    peak: Peak | None = None
+    notes: tuple[str, ...] = ()  # What was done to it, in words that follow "3 images are".
+
+
+def white_above(value: float) -> int:
+    """The white of the fewest bits that cameras use and that hold this value."""
+    return next(2**bits - 1 for bits in (8, 10, 12, 14, 16) if value < 2**bits)
 
 
 def fingerprint(digests: Iterable[bytes]) -> str:
@@ -38,20 +68,26 @@ class Source(ABC):
     size: Size  # A typical image's.
     channels: int
     cache: Cache
-    notes: Sequence[str] = ()  # On what was passed over.
+    rules = Rules()
+    fingerprint_suffix = b""  # Whatever decides the pixels, beside the items' digests.
+    notes: Sequence[str] = ()  # On what was passed over, and how the values are read.
     is_files = False  # Whether these are image files that can be read in any order.
 
     @abstractmethod
-    def labels(self, indices: Sequence[int]) -> Sequence[int | str]:
+    def labels(self, indices: Sequence[int]) -> Labels:
         """These images' classes, or a UserError."""
 
     def ready(self, size: Size, channels: int) -> tuple[np.ndarray, str] | None:
         """All the pixels and their fingerprint, if they need no cache."""
         return None
 
-    def read(self, index: int, size: Size, channels: int) -> Item:
+    def read(self, index: int, target: Target) -> Item:
         """One image of a source that is not ready."""
         raise NotImplementedError
+
+    def reader(self, index: int, target: Target) -> Callable[[], Item]:
+        """Does the part of `read` that has to follow `reading_order`. Any thread may call the rest."""
+        return partial(self.read, index, target)
 
     def reading_order(self) -> Sequence[int]:
         return range(self.count)
