@@ -1,6 +1,7 @@
 """Declares the extension's ops, and finds out whether a device can run them."""
 
 import functools
+import json
 import logging
 import sys
 from pathlib import Path
@@ -43,6 +44,20 @@ torch.library.register_fake(
 torch.library.register_fake(norm_penalty_backward, lambda _, __, values, ___: torch.empty_like(values))
 
 
+def build_facts() -> dict[str, str]:
+    """What the install recorded: its compilers, and why it left a library out."""
+    record = LIBRARIES / "build.json"
+    return json.loads(record.read_bytes()) if record.exists() else {}
+
+
+def _device_in_use(device_type: str) -> torch.device:
+    """A tensor on any other GPU would make a context there, which takes hundreds of megabytes."""
+    if device_type != "cuda":
+        return torch.device(device_type)
+    indices = [torch.cuda.current_device(), *range(torch.cuda.device_count())]
+    return torch.device("cuda", next(filter(torch.cuda.memory_reserved, indices), indices[0]))
+
+
 @functools.cache
 def problem(device_type: str) -> str | None:
     """Why the fused ops cannot run on this kind of device, and what to do; None if they can."""
@@ -51,11 +66,12 @@ def problem(device_type: str) -> str | None:
     library = LIBRARIES / f"relfast_{device_type}{_SUFFIX}"
     advice = f"reinstall relfast with {_COMPILERS[device_type]} on the PATH"
     if not library.exists():
-        return f"the {device_type} library was not built: {advice}"
+        cause = build_facts().get(f"{device_type} library", "it is missing")
+        return f"the {device_type} library was not built ({cause}): {advice}"
     try:
         torch.ops.load_library(library)
         # A library from a newer CUDA than the driver's loads, and fails only when a kernel starts.
-        norm_penalty(torch.ones(1, 1, device=device_type), 1.0)
+        norm_penalty(torch.ones(1, 1, device=_device_in_use(device_type)), 1.0)
     except (OSError, RuntimeError) as error:
         return f"the {device_type} library cannot run ({str(error).splitlines()[0]}): {advice}"
     return None
@@ -70,6 +86,11 @@ def available(device_type: str) -> bool:
         if not _available[device_type]:
             logging.getLogger("relfast").warning("relfast: using plain PyTorch, as %s", problem(device_type))
     return _available[device_type]
+
+
+def leave_out(device_type: str) -> None:
+    """From now on, plain PyTorch serves on this kind of device."""
+    _available[device_type] = False
 
 
 # What torch.compiler.assume_constant_result does, without the seconds that importing the compiler takes.

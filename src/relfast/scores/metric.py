@@ -2,14 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from relfast import hardware
 from relfast.data.images import Images
 from relfast.models.sampler import Sampler
 from relfast.world import ALONE, World
+
+_MOST_GENERATED = 512
 
 
 class ImageSet(Protocol):
@@ -21,9 +23,21 @@ class Generated(NamedTuple):
     sampler: Sampler
     seed: int = 1  # The grids have 0.
 
+    def _batch(self) -> int:
+        a, device = self.sampler.architecture, next(self.sampler.parameters()).device
+        if device.type == "cpu":
+            return a.size.batch  # Its caches favour small ones.
+        # At most, four float32 maps of the generator's width are alive at the image's size.
+        bytes_each = 16 * max(a.generator_width, a.channels) * a.size.width * a.size.height
+        return hardware.scoring_batch(device, bytes_each, _MOST_GENERATED)
+
     def batches(self, count: int, world: World = ALONE) -> Iterator[Tensor]:
-        for inputs in islice(self.sampler.inputs(count, self.seed), world.rank, None, world.size):
-            yield self.sampler.draw(*inputs)
+        # The shares go by image, as ranks with unlike cards have unlike batches.
+        share, batch = world.part(count), self._batch()
+        for number, (noise, labels) in enumerate(self.sampler.inputs(count, self.seed, batch=batch)):
+            mine = slice(max(0, share.start - number * batch), max(0, share.stop - number * batch))
+            if len(noise[mine]):
+                yield self.sampler.draw(noise[mine], None if labels is None else labels[mine])
 
 
 class Metric(ABC):

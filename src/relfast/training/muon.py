@@ -25,6 +25,12 @@ def orthogonalised(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     return x
 
 
+def flops(rows: int, columns: int) -> int:
+    """Of the three products in each iteration."""
+    short, long = sorted((rows, columns))
+    return _ITERATIONS * 2 * short**2 * (2 * long + short)
+
+
 def update(weight: Tensor, gradient: Tensor, lr: Tensor, dtype: torch.dtype) -> None:
     """Both are matrices. The entries move by about `lr`, as they would under Adam."""
     weight.addcmul_(orthogonalised(gradient, dtype), lr, value=-math.sqrt(max(weight.shape)))

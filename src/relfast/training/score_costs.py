@@ -10,8 +10,7 @@ from relfast.scores.metric import Metric
 from relfast.training import costs
 
 _FLOPS_A_SCORE = {"cpu": 4.2e12, "cuda": 3e13}
-# A feature network runs nearer a CPU's peak than training does. On a GPU it lacks the tensor cores.
-_FLOPS_PER_SECOND = {"cpu": 4.5e11, "cuda": 2e13}
+_CPU_FLOPS_PER_SECOND = 4.5e11  # A feature network runs nearer the peak than training does.
 _FEWEST_SAMPLES, _SWD_SAMPLES = 128, 1024
 _STEPS_UNIT = {"cpu": 500, "cuda": 1000}
 # Of the time in training. Together they keep scoring under a fifth of the whole.
@@ -29,7 +28,9 @@ def score_seconds(config: Config, metric: Metric | None, samples: int, reals: in
     flops: float = samples * costs.network_costs(config)[0].flops
     if metric:
         flops += (samples + reals) * metric.flops + metric.final_flops
-    return flops / _FLOPS_PER_SECOND[torch.device(config.device).type]
+    device = torch.device(config.device)
+    rate = costs.card_flops_per_second(device, "fp32") if device.type == "cuda" else _CPU_FLOPS_PER_SECOND
+    return flops / rate
 
 
 def interval(config: Config, metric: Metric | None) -> int:
