@@ -21,12 +21,12 @@ from torch.utils.benchmark import Timer
 import relfast
 from benchmarks.baseline import MOST_SEEDS, STALLED
 from benchmarks.report import markdown
-from benchmarks.stock import Stock
 from relfast import command, hardware, train
 from relfast.errors import UserError
 from relfast.plot import first_to_reach
 from relfast.runs import log
 from relfast.runs.folder import RunFolder
+from relfast.stock.trainer import Stock
 from relfast.training import plan
 
 _KERNEL_TESTS = ["tests/test_losses.py", "tests/test_norm_penalty.py", "-k", "matches_the_reference"]
@@ -77,8 +77,15 @@ class Parts:
     def build(self) -> Iterator[str]:
         dry = ["--dry-run"] * self._args.rehearse
         options = [*dry, "--no-build-isolation", "--no-deps", "-e", "."]
-        yield self._shell(sys.executable, "-m", "pip", "install", *options, last=3)
-        yield self._shell(sys.executable, "-m", "relfast.info")
+        pip = ["env", "RELFAST_REQUIRE_KERNELS=1", sys.executable, "-m", "pip"]
+        yield self._shell(*pip, "install", *options, last=3)
+
+    def first_run(self) -> Iterator[str]:
+        yield self._shell(sys.executable, "-m", "relfast.info", "--check", last=50)
+        shutil.rmtree(out := self._args.out / "bare", ignore_errors=True)
+        start = time.perf_counter()
+        yield self._shell(sys.executable, "-m", "relfast.train", f"--out={out}", *self._tiny)
+        yield f"The bare command took {time.perf_counter() - start:.1f} s. The target is 30 s."
 
     def tests(self) -> Iterator[str]:
         yield self._pytest("tests", "--ignore=tests/test_accelerate.py", "--continue-on-collection-errors")
@@ -97,12 +104,6 @@ class Parts:
             yield self._pytest(*_KERNEL_TESTS, under=() if self._args.rehearse else under)
 
     def defaults(self) -> Iterator[str]:
-        shutil.rmtree(out := self._args.out / "bare", ignore_errors=True)
-        start = time.perf_counter()
-        yield self._shell(
-            sys.executable, "-m", "relfast.train", "--loss=rasgan-gp", f"--out={out}", *self._tiny
-        )
-        yield f"The bare command took {time.perf_counter() - start:.1f} s. The target is 30 s."
         lines = self._trained("cats", self._data("cats"), "--size=256", "--metric=swd", "--max-seconds=240")
         memory = 0 if self._args.rehearse else torch.cuda.max_memory_reserved()
         scores = ", ".join(f"{line['score']:.0f}" for line in lines)

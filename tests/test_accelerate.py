@@ -1,6 +1,8 @@
 """Compiling and capturing change how fast a step is, and nothing else."""
 
 import gc
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from relfast.settings import Size
 from relfast.training import accelerate
-from tests.helpers import advance, assert_near, disturbed, snapshot, tiny_step
+from tests.helpers import TINY_FLAGS, advance, assert_near, disturbed, snapshot, tiny_step
 
 CRITICS = [
     {},
@@ -35,7 +37,7 @@ class Trace(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.calls, self.host_reads = [], []
+        self.calls, self.host_reads, self.channels_last = [], [], False
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         self.calls.append((op, tree_map_only(torch.Tensor, lambda x: (x.shape, x.dtype), (args, kwargs))))
@@ -43,7 +45,10 @@ class Trace(TorchDispatchMode):
         # A tensor made from Python's numbers would be a copy from the host.
         if reads or op == torch.ops.aten.lift_fresh.default:
             self.host_reads.append(op)
-        return op(*args, **(kwargs or {}))
+        result = op(*args, **(kwargs or {}))
+        if op == torch.ops.aten.convolution.default and min(result.shape[1:]) > 1:
+            self.channels_last |= result.is_contiguous(memory_format=torch.channels_last)
+        return result
 
 
 def traced(step, number):
@@ -105,7 +110,7 @@ def test_a_compiled_step_matches_an_eager_one(device, settings):
 def test_a_missing_compiler_costs_speed_and_not_the_run(caplog):
     step, eager = tiny_step(critic_width=3), tiny_step(critic_width=3)
     with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",), "force_disable_caches": True}):
-        assert not accelerate.compile_step(step)
+        assert not accelerate.prepare(step, compiles=True)[1]
     assert sum("training without torch.compile" in message for message in caplog.messages) == 1
     for each in (step, eager):
         advance(each, range(2))
@@ -138,3 +143,34 @@ def test_a_replayed_step_matches_an_eager_one_throughout_a_run(settings, compile
             advance(eager, [number])
             for name, tensor in eager.state().items():
                 assert_near(replayed.state()[name], tensor, 1e-6, floor=1e-9)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("compiles", [False, True], ids=["plain", "compiled"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("settings", [CRITICS[0], CRITICS[3], CRITICS[5]], ids=str)
+def test_a_replayed_step_matches_an_eager_one_in_a_runs_own_precision(settings, precision, compiles):
+    """In float64 cuDNN uses neither tensor cores nor channels-last, and they need widths of 8 or more."""
+    widths = {"generator_width": 16, "critic_width": 16}
+    step = disturbed(tiny_step("cuda:0", **settings, **MOVING, **widths, precision=precision))
+    with Trace() as trace, step.rehearsal():
+        advance(step, [0])
+    assert trace.channels_last
+    take_step, problems = accelerate.checked(step, compiles)
+    assert accelerate.GRAPH in problems
+    assert not any(problems.values())
+    for number in range(260):
+        take_step(number)
+    assert step.skipped_updates(260) < 20
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_run_on_the_second_gpu_makes_no_context_on_the_first():
+    flags = [*TINY_FLAGS, "--device=cuda:1", "--steps=2", "--compile=on", "--loader=cache"]
+    code = (
+        "import torch, relfast; from relfast import train;"
+        "relfast.gradient_norm_penalty(torch.ones(2, 2, device='cuda:1'));"
+        f"train.main({flags}); assert not torch._C._cuda_hasPrimaryContext(0)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -63,7 +63,7 @@ def test_a_product_is_rounded_once_and_other_dtypes_are_left_alone(dtype):
 
 def test_a_compiled_step_is_emulated_too():
     eager, compiled = (disturbed(tiny_step(**FAST, precision="bf16", lr_critic=1e-8)) for _ in range(2))
-    assert accelerate.compile_step(compiled)
+    assert accelerate.prepare(compiled, compiles=True)[1]  # Its rounding raises no false alarm.
     with torch.profiler.profile(record_shapes=True) as profile:
         advance(compiled, [0])
     products = [x for x in profile.events() if x.name in ("aten::convolution", "aten::convolution_backward")]

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -35,9 +36,23 @@ CASES += [
 REPOSITORY = Path(__file__).parents[1]
 
 
-def after_two_steps(compiled=False, **settings):
+def broken_compiler(function, example):
+    def call(*inputs):
+        function(*inputs)
+        function(*inputs)  # One exchange more than the other rank makes.
+        raise AssertionError
+
+    return call
+
+
+def after_two_steps(compiled=False, broken=False, **settings):
     step = tiny_step(dtype=torch.float64, **settings)
-    assert not compiled or accelerate.compile_step(step)
+    if compiled:
+        assert accelerate.prepare(step, compiles=True)[1]
+    if broken:
+        compiler = broken_compiler if step.world.rank else lambda function, example: function
+        with mock.patch.object(accelerate, "_compiled", compiler):
+            assert accelerate.checked(step, True).problems["torch.compile"] == "AssertionError (on rank 1)"
     advance(step, range(2))
     return step.state()
 
@@ -85,6 +100,7 @@ def finished(process):
 
 
 VARIANTS = [*((case, {}) for case in CASES), (CASES[3], {"micro_batch": 2}), (CASES[3], {"compiled": True})]
+VARIANTS.append((CASES[3], {"broken": True}))
 
 
 def test_two_ranks_give_the_whole_batchs_update_and_hold_equal_weights():

@@ -1,14 +1,15 @@
-"""Print versions, the build and the devices, for a bug report."""
+"""Print versions, the build and the devices, for a bug report. --check also tries a device."""
 
-import json
+import contextlib
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import PackageNotFoundError, version
 
 import torch
 
-from relfast import command, hardware
+from relfast import cards, checkup, command, hardware
 from relfast.data import loaders
+from relfast.errors import UserError
 from relfast.ops import extension
 
 
@@ -19,8 +20,7 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    command.Parser("relfast.info", __doc__).parse_args(argv)
+def _facts() -> dict[str, str]:
     facts = {
         name: _version(name)
         for name in ("relfast", "torch", "torchvision", "numpy", "pillow", "timm", "torch-fidelity")
@@ -28,18 +28,45 @@ def main(argv: Sequence[str] | None = None) -> None:
     facts["DALI"] = "installed" if loaders.has_dali() else "not installed"
     facts |= {"Python": platform.python_version(), "system": platform.platform()}
     facts["torch's CUDA"] = torch.version.cuda or "none"
-    build = extension.LIBRARIES / "build.json"
-    if build.exists():
-        facts |= {name: value or "none" for name, value in json.loads(build.read_bytes()).items()}
+    facts |= extension.build_facts()
     for device in map(torch.device, hardware.devices()):
+        if device.type == "cuda" and (problem := cards.problem(device.index)):
+            facts[str(device)] = problem
+            continue
         precision = hardware.auto_precision(device)
         facts[str(device)] = (
             f"{hardware.describe(device)}, {hardware.memory(device) / 1e9:.0f} GB, {precision}"
         )
         facts[f"fused ops on {device.type}"] = extension.problem(device.type) or "working"
-    facts.setdefault("fused ops on cuda", "not tried, as there is no GPU")
-    for name, value in facts.items():
-        print(f"{name + ':':20} {value}")
+    if not cards.usable():
+        facts["cuda"] = cards.problem() or "no GPU"
+    facts.setdefault("fused ops on cuda", "not tried, as torch can use no GPU")
+    return facts
+
+
+def _show(rows: Mapping[str, str]) -> None:
+    for name, value in rows.items():
+        print(f"{name + ':':22} {value}", flush=True)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = command.Parser("relfast.info", __doc__)
+    parser.add_argument(
+        "--check", action="store_true", help="run the self-checks, and time a step beside stock PyTorch"
+    )
+    parser.add_argument("--device", default="auto", help="the one to check: auto, cpu, cuda or cuda:N")
+    args = parser.parse_args(argv)
+    if args.check:
+        # First, so that no other GPU is touched. A card's problem is among the facts.
+        with contextlib.suppress(UserError):
+            hardware.prepare(hardware.choose_device(args.device))
+    _show(_facts())
+    if not args.check:
+        return 0
+    print()
+    rows, passed = checkup.run(hardware.choose_device(args.device))
+    _show(rows)
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":

@@ -13,11 +13,35 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from relfast import hardware
+from relfast import cards, hardware
 from relfast.errors import UserError
 
 T = TypeVar("T")
 _SET_UP_TIMEOUT = timedelta(days=1)  # One machine may have a large set to decode, and another not.
+_muted = False
+
+
+def _sum_(tensor: Tensor) -> Tensor:
+    if not _muted:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+# As an op of its own, the sum can be compiled, and muted afterwards.
+torch.library.define("relfast::sum_over_ranks", "(Tensor tensor) -> Tensor")
+torch.library.impl("relfast::sum_over_ranks", "default", lambda tensor: _sum_(tensor.clone()))
+torch.library.register_fake("relfast::sum_over_ranks", lambda tensor: torch.empty_like(tensor))
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Inside, sums over the ranks exchange nothing, so a rank that fails leaves no other waiting."""
+    global _muted
+    _muted = True
+    try:
+        yield
+    finally:
+        _muted = False
 
 
 @dataclass(frozen=True)
@@ -38,17 +62,15 @@ class World:
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def sum_(self, tensor: Tensor) -> Tensor:
-        if self.size > 1:
-            dist.all_reduce(tensor, group=self._group)
-        return tensor
+        return _sum_(tensor) if self.size > 1 else tensor
 
     def joined(self, real: Tensor, fake: Tensor) -> tuple[Tensor, Tensor]:
         """All ranks' logits, through operations that the compiler can trace."""
         if self.size == 1:
             return real, fake
-        ops, n = torch.ops._c10d_functional, len(real)
+        n = len(real)
         padded = F.pad(torch.stack([real, fake]), (n * self.rank, n * (self.size - self.rank - 1)))
-        return ops.wait_tensor(ops.all_reduce(padded, "sum", self._group.group_name)).unbind()
+        return torch.ops.relfast.sum_over_ranks(padded).unbind()
 
     def most(self, *values: float) -> list[float]:
         """The largest of each over the ranks. It does not wait for the devices."""
@@ -57,6 +79,14 @@ class World:
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)
         return tensor.tolist()
+
+    def any_problem(self, mine: str | None) -> str | None:
+        """The problem of the first rank that has one, so that all take the same decision."""
+        if self.size == 1:
+            return mine
+        problems: list[str | None] = [None] * self.size
+        dist.all_gather_object(problems, mine, self._set_up)
+        return next((f"{text} (on rank {rank})" for rank, text in enumerate(problems) if text), None)
 
     def from_first(self, work: Callable[[], T]) -> T:
         """What `work` gives, or the UserError that it raises, on the first rank."""
@@ -92,9 +122,7 @@ def join() -> Iterator[World]:
         yield ALONE
         return
     # Each tensor goes by its own device's backend. NCCL starts at its first use, so a CPU run never meets it.
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
-    )
+    dist.init_process_group("cpu:gloo,cuda:nccl" if cards.usable() and dist.is_nccl_available() else "gloo")
     rank = dist.get_rank()
     try:
         world = World(

@@ -51,7 +51,7 @@ class Step:
     ) -> None:
         self.recipe, self.device, self.world = recipe, device, world
         extension.available(device.type)  # Its trial of a kernel is no part of a step.
-        dtype = dtype or DTYPES[recipe.precision]
+        self.dtype = dtype = dtype or DTYPES[recipe.precision]
         generator, critic = models.build(recipe, recipe.seed)
         self.generator = Trainable(generator, recipe, recipe.generator_norm == "spectral", dtype, device)
         self.critic = Trainable(critic, recipe, recipe.critic_norm == "spectral", dtype, device)
