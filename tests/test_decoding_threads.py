@@ -13,14 +13,15 @@ import pytest
 
 from relfast.data import decode
 from relfast.data.threads import Allowance, run_jobs
-from tests.pictures import photo, prepared, write
+from tests.pictures import photo, prepared, swapping_profile, write
 
 
 @pytest.fixture
 def photos(monkeypatch):
     monkeypatch.setattr("relfast.hardware.cores", lambda: 4)
+    profile = swapping_profile()  # The threads then share a colour transform too.
     for seed in range(24):
-        write(f"photos/{seed}.jpg", photo(256, 192, seed))
+        write(f"photos/{seed}.jpg", photo(256, 192, seed), icc_profile=profile)
 
 
 @pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])

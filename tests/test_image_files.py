@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageOps
 
 from relfast.data import loaders
 from relfast.data.order import Order
 from relfast.data.sources import open_source
 from relfast.settings import Size
 from relfast.world import World
-from tests.pictures import SIZE, photo, png, png_of, prepared, put, through, turned, write
+from tests.pictures import SIZE, photo, png, png_of, prepared, put, swapping_profile, through, turned, write
 
 pytestmark = pytest.mark.usefixtures("_dali_decodes_it_all")
 LOADERS = ["resident", "cache", "dali"]
@@ -127,15 +127,13 @@ def test_alpha_is_kept_on_request(loader):
 
 
 def test_a_colour_profile_is_applied(loader):
-    # sRGB with its red and green primaries swapped, under another name.
-    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    profile = profile.replace(b"rXYZ", b"____").replace(b"gXYZ", b"rXYZ").replace(b"____", b"gXYZ")
-    profile = profile.replace("sRGB".encode("utf-16-be"), "swap".encode("utf-16-be"))
+    profile = swapping_profile()
     swapped = Image.fromarray(np.asarray(photo())[..., [1, 0, 2]])
     write("photos/a.png", swapped, icc_profile=profile)
     write("photos/a.jpg", swapped, icc_profile=profile, quality=98)
     write("photos/broken.png", icc_profile=b"not a profile")
-    assert_all_like(through(loader)[0], EXPECTED, 3)
+    put("photos/16.png", png_of(np.asarray(swapped, np.uint16) * 257, iCCP=b"a\0\0" + zlib.compress(profile)))
+    assert_all_like(through(loader)[0], EXPECTED, 4)
 
 
 def test_images_are_found_and_the_rest_is_ignored(loader):

@@ -178,6 +178,11 @@ def test_a_class_that_is_named_by_a_number_has_that_label(kind):
     assert classes("set.npz")[1] == classes()[1] == numbers
 
 
+def test_folders_that_could_be_classes_or_shards_are_pointed_out():
+    folders(f"{number:03}" for number in range(1, 103))
+    assert "If they are shards" in classes()[2][0]
+
+
 def test_classes_that_look_alike_are_pointed_out():
     folders(["1", "01"])
     assert classes()[2] == ["'01' and '1' are taken as two classes"]

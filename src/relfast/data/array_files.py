@@ -16,6 +16,7 @@ from relfast.progress import counted
 from relfast.settings import Size
 
 _SUFFIX = ".npy"
+_MOST_PREVIEWS, _ARRAYS_FOR_A_PREVIEW = 20, 5
 
 
 def are_in(container: Container) -> bool:
@@ -24,7 +25,8 @@ def are_in(container: Container) -> bool:
     pictures = sum(
         suffix(entry.name) in decode.SUFFIXES or entry.name in stems for entry in container.entries
     )
-    return container.rules.reads_array_files and len(stems) > 5 * pictures
+    are_previews = pictures <= _MOST_PREVIEWS and pictures * _ARRAYS_FOR_A_PREVIEW < len(stems)
+    return are_previews and container.rules.reads_array_files
 
 
 def _image(data: bytes) -> np.ndarray:

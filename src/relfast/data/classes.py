@@ -65,7 +65,7 @@ def _check_folders(folders: Sequence[str], place: str) -> list[str]:
             f"the sub-folders of {place} are named like shards ({shards[0]!r}, {shards[1]!r}), not classes. "
             f"{listed}, or leave out --conditional. If they are classes, name them 0, 1, 2 or by words"
         )
-    if len(folders) >= 100 and all(map(str.isdecimal, folders)):
+    if all(name.isdecimal() and len(name) == 3 for name in folders) and folders[0].startswith("0"):
         return ["the numbered sub-folders are taken as classes. If they are shards, leave out --conditional"]
     return []
 

@@ -11,7 +11,13 @@ class Rules(NamedTuple):
 
     version: int = DATA_VERSION
     # A folder with two of these is a run's, and its pictures are no data.
-    run_files: tuple[str, ...] = ("config.json", "metrics.jsonl", "reals.png", "generator.safetensors")
+    run_files: tuple[str, ...] = (
+        "config.json",
+        "metrics.jsonl",
+        "reals.png",
+        "curves.png",
+        "generator.safetensors",
+    )
     finds_runs_in_archives: bool = True
     decodes_zip_names: bool = True  # Otherwise a name that is not flagged as UTF-8 is code page 437.
     reads_array_files: bool = True  # Whether a folder's .npy files can be its images.

@@ -19,6 +19,10 @@ _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if np.little_endian else "L"}
 _SRGB_CODES = b"\x01\x0d"  # In a cICP chunk: its primaries and its curve.
 
 
+_Curve = tuple[float, ...]  # sRGB's levels at even steps from a file's zero to its largest value.
+_STRAIGHT: _Curve = (0, 255)
+
+
 class Toned(NamedTuple):
     image: Image.Image
     peak: Peak | None = None
@@ -77,7 +81,10 @@ def _wide_values(image: Image.Image, data: bytes) -> tuple[np.ndarray, int | Non
         return _read_as(data, image, "RGBA").view(">u2"), None
     elif image.mode in ("RGB", "RGBA") and _WIDE_COLOUR.fullmatch(mode):
         # Pillow keeps the high byte alone, which is four bits of a 12-bit value.
-        return np.asarray(image).astype(np.uint16) << 8 | _read_as(data, image), None
+        high = np.asarray(image).astype(np.uint16)
+        if high[..., :3].max() << 8 >= 2**14 and not {"gamma", "transparency"} & image.info.keys():
+            return high * np.uint16(257), None  # This set has all 16 bits, and the high ones will do.
+        return high << 8 | _read_as(data, image), None
     return None
 
 
@@ -100,7 +107,7 @@ def _peak(image: Image.Image, chunks: dict[bytes, bytes], colour: np.ndarray) ->
 
 
 @functools.lru_cache(16)
-def _grey_profile_curve(profile: bytes) -> np.ndarray | None:
+def _grey_profile_curve(profile: bytes) -> _Curve | None:
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         ramp = Image.frombytes("L", (256, 1), bytes(range(256)))
@@ -110,72 +117,83 @@ def _grey_profile_curve(profile: bytes) -> np.ndarray | None:
     except (OSError, ImageCms.PyCMSError):
         return None
     curve = np.asarray(transform.apply(ramp))[0, :, 1].astype(float)
-    return curve if np.abs(curve - np.arange(256)).max() > 1 else None
+    return tuple(curve.tolist()) if np.abs(curve - np.arange(256)).max() > 1 else None
 
 
-def _curve(image: Image.Image, is_grey: bool) -> tuple[np.ndarray, str] | None:
-    """sRGB's levels at even steps from black to white, and the tag that gives them. None if it is sRGB's."""
+@functools.lru_cache(16)
+def _gamma_curve(gamma: float) -> _Curve:
+    light = np.linspace(0, 1, 16 * 255 + 1) ** (1 / gamma)
+    shares = np.where(light > 0.0031308, 1.055 * light ** (1 / 2.4) - 0.055, 12.92 * light)
+    return tuple((255 * shares).tolist())
+
+
+def _curve(image: Image.Image) -> tuple[_Curve, str] | None:
+    """The file's curve and the tag that gives it, unless it is sRGB's. `fit` applies colour profiles."""
     if isinstance(profile := image.info.get("icc_profile"), bytes):
-        curve = _grey_profile_curve(profile) if is_grey else None
-        return None if curve is None else (curve, "a grey colour profile")
+        curve = _grey_profile_curve(profile) if is_stored_as_grey(image) else None
+        return (curve, "a grey colour profile") if curve else None
     gamma = image.info.get("gamma")
     if not isinstance(gamma, float) or not gamma or "srgb" in image.info:
         return None
     if abs(gamma / _SRGB_GAMMA - 1) < _GAMMA_TOLERANCE:
         return None
-    light = np.linspace(0, 1, 16 * 255 + 1) ** (1 / gamma)
-    return 255 * np.where(light > 0.0031308, 1.055 * light ** (1 / 2.4) - 0.055, 12.92 * light), "a gamma tag"
+    return _gamma_curve(gamma), "a gamma tag"
 
 
-def _levels(white: int, curve: np.ndarray | None = None) -> np.ndarray:
+@functools.lru_cache(16)
+def _levels(white: int, curve: _Curve = _STRAIGHT) -> np.ndarray:
     """The 8-bit level of each value up to white."""
-    curve = np.array([0, 255]) if curve is None else curve
     return np.rint(np.interp(np.arange(white + 1), np.linspace(0, white, len(curve)), curve)).astype(np.uint8)
+
+
+def _scaled(image: Image.Image, data: bytes, values: np.ndarray, white: int, curve: _Curve) -> Toned:
+    """Wide values as an 8-bit image."""
+    chunks = dict(png.chunks(data)) if image.format == "PNG" else {}
+    colour, alpha = np.split(values, [1 if values.shape[2] < 3 else 3], axis=2)
+    visible = colour
+    if "transparency" in image.info:
+        opaque = (colour != image.info["transparency"]).any(2)
+        visible, alpha = colour[opaque], opaque[..., None] * np.uint16(WHITE_16)
+    pixels = _levels(white, curve)[np.minimum(colour, white)]
+    if alpha.size:
+        pixels = np.dstack([pixels, _levels(white if alpha.max() <= white else WHITE_16)[alpha]])
+
+    notes = []
+    if not chunks.get(b"cICP", _SRGB_CODES).startswith(_SRGB_CODES):
+        notes.append("tagged as HDR or wide gamut (cICP), which is not applied")
+    is_planar = _tag(image, ExifTags.Base.PlanarConfiguration) == _PLANAR and values.shape[2] > 1
+    if is_planar and white < WHITE_16 and image.info["compression"] != "raw":
+        notes.append("read without the low 8 bits, as compressed planar TIFFs are. PNG would keep them")
+    return Toned(from_pixels(pixels), _peak(image, chunks, visible), tuple(notes))
 
 
 def toned(image: Image.Image, data: bytes, white: int) -> Toned:
     """The image with sRGB's tones. `white` is the set's, for 16-bit files that do not state their own."""
-    is_tiff = image.format == "TIFF"
-    if is_tiff and _tag(image, ExifTags.Base.SampleFormat) == _SIGNED:
+    if _tag(image, ExifTags.Base.SampleFormat) == _SIGNED:
         raise ValueError("its pixels are signed, so black and white are unclear")
     if image.format == "JPEG2000" and image.mode != "I;16" and _jpeg2000_bits(data) > 8:
         # Pillow rounds the brightest values up to 256, which wraps round to black.
         raise ValueError("a colour JPEG 2000 of more than 8 bits is not read, so convert it to PNG")
+    curve, tag = _curve(image) or (_STRAIGHT, "")
     # Pillow inverts only those of up to 8 bits.
-    inverted = is_tiff and _tag(image, ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
-    is_grey = is_stored_as_grey(image)
-    curve, tag = _curve(image, is_grey) or (None, "")
-    notes: tuple[str, ...] = (f"converted to sRGB by {tag}",) if tag else ()
-    peak = None
+    is_wide = image.mode[0] in "IF"
+    if is_wide and _tag(image, ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+        curve = curve[::-1]
 
     if wide := _wide_values(image, data):
-        values, stated = wide
-        chunks = dict(png.chunks(data)) if image.format == "PNG" else {}
-        if not chunks.get(b"cICP", _SRGB_CODES).startswith(_SRGB_CODES):
-            notes += ("tagged as HDR or wide gamut (cICP), which is not applied",)
-        is_planar = _tag(image, ExifTags.Base.PlanarConfiguration) == _PLANAR and not is_grey
-        if is_planar and white < WHITE_16 and image.info["compression"] != "raw":
-            notes += ("read without the low 8 bits, as compressed planar TIFFs are. PNG would keep them",)
-        colour, alpha = np.split(values, [1 if is_grey else 3], axis=2)
-        shown = colour
-        if "transparency" in image.info:
-            opaque = (colour != image.info["transparency"]).any(2)
-            shown, alpha = colour[opaque], opaque[..., None] * np.uint16(WHITE_16)
-        peak, white = (None, stated) if stated else (_peak(image, chunks, shown), white)
-        levels = _levels(white, curve)
-        pixels = (levels[::-1] if inverted else levels)[np.minimum(colour, white)]
-        if alpha.size:
-            pixels = np.dstack([pixels, _levels(white if alpha.max() <= white else WHITE_16)[alpha]])
-        result = from_pixels(pixels)
-    elif image.mode == "F" and inverted:
-        result = eight_bit(image).point(_levels(255, curve)[::-1].tolist())
-    elif curve is not None:
-        result = eight_bit(image)
-        table = _levels(255, curve).tolist()
+        values, own_white = wide
+        result, peak, notes = _scaled(image, data, values, own_white or white, curve)
+        if own_white:
+            peak = None
+    elif curve != _STRAIGHT:
+        result, peak, notes = eight_bit(image), None, ()
+        table, unchanged = _levels(255, curve).tolist(), list(range(256))
         result = result.point(
-            table * 3 + list(range(256)) if result.mode == "RGBA" else table * len(result.mode)
+            [level for band in result.getbands() for level in (unchanged if band == "A" else table)]
         )
     else:
         return Toned(image)
+    if tag:
+        notes += (f"converted to sRGB by {tag}",)
     result.info = {name: image.info[name] for name in ("exif", "icc_profile") if name in image.info}
     return Toned(result, peak, notes)
