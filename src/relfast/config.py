@@ -5,12 +5,13 @@ from typing import Literal
 
 from relfast import names
 from relfast.data import augment
+from relfast.data.sources import DATA_VERSION
 from relfast.errors import UserError
 from relfast.models.architecture import Architecture
 from relfast.settings import Switch, setting
 
 CUSTOM = "custom"  # The name of a loss that is given as functions.
-MOST_SWD_SAMPLES = 16_384  # As many as Karras et al. use. All their projections are held at once.
+MOST_SWD_SAMPLES = 16_384  # As many as Karras et al. use.
 
 
 def normal_loss(name: str) -> str:
@@ -53,6 +54,7 @@ class Recipe(Architecture):
     augment: str = setting("none", "none, all, or some of colour,translation,cutout; not seen in the samples")
     flip: Switch = setting("off", "also train on mirror images")
     conditional: Switch = setting("off", "learn the classes: sub-folders, or the source's own labels")
+    data_version: int = setting(DATA_VERSION, None, 1, DATA_VERSION)
     init_from: str | None = setting(None, "start from this run's networks")
     seed: int = setting(1, "decides the first weights, the noise and the order of the data", 0, 2**32 - 1)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(

@@ -1,8 +1,8 @@
 """Dataclass fields that know their own help and limits. Flags and checks are derived from them."""
 
 import dataclasses
-import math
-from collections.abc import Mapping
+import sys
+from collections.abc import Collection, Mapping
 from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
 from relfast.errors import UserError, unknown
@@ -30,7 +30,7 @@ class Size(NamedTuple):
 
 
 def setting(default: T, help: str | None, low: float | None = None, high: float | None = None) -> T:
-    """A field with inclusive limits. One without help follows from the data, and has no flag."""
+    """A field with inclusive limits. One without help is worked out, and has no flag."""
     return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high})
 
 
@@ -51,12 +51,13 @@ def check_value(field: dataclasses.Field[Any], value: Any) -> None:
     if value is None and type(None) in get_args(field.type):
         return
     kind, name = value_type(field), flag(field.name)
-    if not isinstance(value, int | float if kind is float else kind):
-        raise UserError(f"{name} cannot be {value!r}")
+    if isinstance(value, bool) or not isinstance(value, int | float if kind is float else kind):
+        wanted = " or ".join(choices(field)) or {int: "a whole number", float: "a number"}.get(kind, "text")
+        raise UserError(f"{name} must be {wanted}, not {value!r}")
     if choices(field) and value not in choices(field):
         raise unknown(name, str(value), choices(field))
     low, high = field.metadata["low"], field.metadata["high"]
-    if kind is float and not math.isfinite(value):
+    if kind is float and not abs(value) <= sys.float_info.max:
         raise UserError(f"{name} must be a finite number, not {value}")
     if low is not None and value < low:
         raise UserError(f"{name} must be at least {low}, not {value}")
@@ -73,6 +74,15 @@ def names(cls: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(cls)]
 
 
+def differences(given: Mapping[str, Any], old: Any, among: Collection[str]) -> str:
+    """In words, the given values that contradict these old settings. It is empty if none does."""
+    return " and ".join(
+        f"{flag(name)} {getattr(old, name)}, not {value}"
+        for name, value in given.items()
+        if name in among and value not in ("auto", getattr(old, name))
+    )
+
+
 def to_json(settings: Any, cls: Any = None) -> dict[str, Any]:
     """The settings as plain values, or only those that `cls` declares."""
     values = {name: getattr(settings, name) for name in names(cls or settings)}
@@ -80,4 +90,8 @@ def to_json(settings: Any, cls: Any = None) -> dict[str, Any]:
 
 
 def from_json(cls: type[T], values: Mapping[str, Any]) -> T:
-    return cls(**{**values, "size": Size.parse(values["size"])})
+    try:
+        size = Size.parse(str(values["size"]))
+    except ValueError:
+        raise UserError(f"--size must be like 128 or 128x96, not {values['size']!r}") from None
+    return cls(**{**values, "size": size})

@@ -26,12 +26,17 @@ class Save(NamedTuple):
     damaged: list[Path]  # Newer ones that were passed over.
 
 
+def _is_step(name: str) -> bool:
+    return name.isdecimal() and name == f"{int(name):07}"
+
+
 class Checkpoints:
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def newest_first(self) -> list[Path]:
-        found = [path for path in self.path.glob("*.safetensors") if path.stem.isdecimal()]
+        """Copies that someone keeps here under other names are neither read nor pruned."""
+        found = [path for path in self.path.glob("*.safetensors") if _is_step(path.stem) and path.is_file()]
         return sorted(found, key=lambda path: int(path.stem), reverse=True)
 
     def save(self, state: Mapping[str, Tensor], progress: Progress) -> None:

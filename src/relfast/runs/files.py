@@ -10,13 +10,14 @@ from typing import Any, BinaryIO
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
 from relfast.errors import UserError
+from relfast.runs.migrations import FORMAT_VERSION, check_version
 
-FORMAT_VERSION = 1
 PARTIAL = ".partial"
+_LONGEST_HEADER = 10**8  # safetensors' own limit.
 
 
 class DamagedError(UserError):
@@ -54,13 +55,6 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
-def check_version(record: Mapping[str, Any], path: Path) -> None:
-    if record["format_version"] > FORMAT_VERSION:
-        raise UserError(
-            f"{path} was written by a newer relfast (format {record['format_version']}). Upgrade it"
-        )
-
-
 def _checksum(tensors: Mapping[str, Tensor], record: Mapping[str, Any]) -> int:
     total = zlib.crc32(json.dumps(record).encode())
     for name in sorted(tensors):
@@ -79,13 +73,15 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], **record: Any) -> No
 
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors and the record that `save_tensors` was given."""
-    with (
-        contextlib.suppress(SafetensorError, KeyError, TypeError, json.JSONDecodeError),
-        safe_open(path, "pt") as file,
-    ):
-        record = json.loads((file.metadata() or {})["relfast"])
-        check_version(record, path)
-        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    try:
+        # safetensors' own reader of files takes only paths that are UTF-8.
+        with path.open("rb") as file:
+            header = file.read(min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER))
+        record = json.loads(json.loads(header)["__metadata__"]["relfast"])
+        check_version(record["format_version"], path)
+        tensors = safetensors.torch.load(path.read_bytes())
         if record.pop("crc32") == _checksum(tensors, record):
             return tensors, record
+    except (SafetensorError, KeyError, TypeError, json.JSONDecodeError, UnicodeDecodeError):
+        pass
     raise DamagedError(f"{path} is damaged, or was not written by relfast")

@@ -1,36 +1,27 @@
 """A run's folder: what it holds, and who may write to it."""
 
 import contextlib
+import fnmatch
 import itertools
-import json
-import os
 from collections.abc import Iterator
-from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
-from relfast import settings
 from relfast.config import Config
 from relfast.errors import UserError
-from relfast.runs import files, generator_file
+from relfast.runs import config_file, files, generator_file
 from relfast.runs.checkpoints import Checkpoints, Save
+from relfast.runs.config_file import Record
 
-_CONFIG, _LOCK = "config.json", ".lock"
-
-
-class Record(NamedTuple):
-    """What config.json holds."""
-
-    config: Config
-    fingerprint: str
-    nearby_data: str | None  # The way from the folder to its data, for when both have moved.
+_LOCK = ".lock"
+# A new run may start beside these: what file managers leave, and the log that its own output goes to.
+_HARMLESS = (".*", "thumbs.db", "desktop.ini", "log", "log.txt", "*.log", "*.out", "*.err", "*.partial")
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._config = path, path / config_file.NAME
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.metrics, self.tensorboard = path / "metrics.jsonl", path / "tensorboard"
         self.generator, self.best = path / generator_file.LATEST, path / generator_file.BEST
@@ -40,8 +31,8 @@ class RunFolder:
     def existing(cls, path: Path) -> tuple["RunFolder", Record]:
         """The run at this path, or the one that this file is in."""
         folder = cls(path.parent if path.is_file() else path)
-        if not (folder.path / _CONFIG).exists() or not (record := folder.read()):
-            raise UserError(f"{folder.path} is not a run's folder: it has no {_CONFIG}")
+        if not folder._config.exists() or not (record := folder.read()):
+            raise UserError(f"{folder.path} is not a run's folder: it has no {config_file.NAME}")
         return folder, record
 
     def grid(self, step: int) -> Path:
@@ -63,36 +54,22 @@ class RunFolder:
             return None
         if not self.path.is_dir():
             raise UserError(f"--out {self.path} is a file. Choose a new or empty folder")
-        if not {entry.name for entry in self.path.iterdir()} - {_LOCK, _CONFIG + files.PARTIAL}:
-            return None
-        file = self.path / _CONFIG
-        try:
-            record = json.loads(file.read_bytes())
-            files.check_version(record, file)
-            values = {name: record[name] for name in settings.names(Config)}
-            return Record(
-                settings.from_json(Config, values), record["data_fingerprint"], record["data_nearby"]
-            )
-        except UserError as error:
-            raise UserError(str(error) if str(file) in str(error) else f"{file}: {error}") from None
-        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
-            if self.checkpoints.path.exists():
-                raise UserError(f"{file} is missing or damaged, so this run cannot be continued") from None
-            raise UserError(f"{self.path} holds something other than a run. Choose another folder") from None
+        has_trained = self.metrics.exists() or bool(self.checkpoints.newest_first())
+        if self._config.is_file() and (has_trained or b"data_fingerprint" in self._config.read_bytes()):
+            return config_file.read(self._config)
+        if has_trained:
+            raise UserError(f"{self._config} is missing, so this run cannot be continued")
+        for entry in sorted(self.path.iterdir()):
+            if not any(fnmatch.fnmatchcase(entry.name.lower(), pattern) for pattern in _HARMLESS):
+                raise UserError(
+                    f"{self.path} holds something other than a run, such as {entry.name}. "
+                    "Choose another folder"
+                )
+        return None
 
     def write(self, config: Config, fingerprint: str) -> None:
-        nearby = None
-        with contextlib.suppress(ValueError):  # Windows has no way from one drive to another.
-            nearby = os.path.relpath(config.data, self.path.resolve()) if os.path.isabs(config.data) else None
-        record = {
-            "format_version": files.FORMAT_VERSION,
-            **settings.to_json(config),
-            "data_fingerprint": fingerprint,
-            "data_nearby": nearby,
-            "versions": {name: version(name) for name in ("relfast", "torch", "numpy", "pillow")},
-        }
-        with files.replacing(self.path / _CONFIG) as file:
-            file.write(json.dumps(record, indent=2).encode() + b"\n")
+        record = self.read()
+        config_file.write(self._config, config, fingerprint, record.notes if record else {})
         self.samples.mkdir(exist_ok=True)
 
     @contextlib.contextmanager

@@ -8,6 +8,7 @@ from relfast import settings
 from relfast.errors import UserError
 from relfast.models.architecture import Architecture
 from relfast.models.sampler import Sampler
+from relfast.runs import migrations
 from relfast.runs.files import load_tensors, save_tensors
 
 LATEST, BEST = "generator.safetensors", "best.safetensors"
@@ -21,7 +22,7 @@ def save(path: Path, sampler: Sampler, **record: Any) -> None:
 
 
 def load(path: str | PathLike[str], device: str = "cpu") -> Sampler:
-    path = Path(path)
+    path = Path(path).expanduser()
     file = path / LATEST if path.is_dir() else path
     if not file.is_file():
         raise UserError(
@@ -29,7 +30,8 @@ def load(path: str | PathLike[str], device: str = "cpu") -> Sampler:
         )
     tensors, record = load_tensors(file)
     try:
-        sampler = Sampler(settings.from_json(Architecture, record["architecture"]), record["classes"])
+        architecture = migrations.upgraded(record["architecture"], record["format_version"], Architecture)
+        sampler = Sampler(settings.from_json(Architecture, architecture), record["classes"])
         sampler.network.load_state_dict(tensors)
     except (KeyError, TypeError, ValueError, RuntimeError):
         raise UserError(f"{file} does not hold a generator. A run's are {LATEST} and {BEST}") from None

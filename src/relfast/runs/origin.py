@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
+from relfast.console import quoted
 from relfast.data.images import Images
 from relfast.data.prepare import prepare
 from relfast.data.source import Source
 from relfast.data.sources import NAMES, open_source
 from relfast.errors import UserError
-from relfast.runs.folder import Record, RunFolder
+from relfast.runs.config_file import Record
+from relfast.runs.folder import RunFolder
 
 
 def find(folder: RunFolder, record: Record, given: str | None, writable: bool = True) -> Source:
@@ -19,14 +21,14 @@ def find(folder: RunFolder, record: Record, given: str | None, writable: bool = 
                 f"{folder.path} was trained on {name}, which is no longer there. Give its place with --data"
             )
         name = str((folder.path / record.nearby_data).absolute())
-    return open_source(name, writable)
+    return open_source(name, writable, record.config.data_version)
 
 
 def check(folder: RunFolder, record: Record, source: Source, images: Images) -> None:
     if images.fingerprint != record.fingerprint:
         raise UserError(
             f"{folder.path} was trained on other images than those now in {source.name}. Give the first ones "
-            f"with --data, or start a new run on these with --init-from {folder.path}"
+            f"with --data, or start a new run on these with a new --out and --init-from {quoted(folder.path)}"
         )
 
 
