@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 import scipy.ndimage
+import scipy.stats
 import timm
 import torch
 from safetensors.torch import load_file, save_file
@@ -16,6 +17,7 @@ from relfast.data.images import Images
 from relfast.errors import UserError
 from relfast.scores import frechet, swd
 from relfast.settings import Size
+from tests.helpers import LargestTensor
 
 IMAGES = torch.from_numpy(demo.draw(Size(32, 32), 480)).permute(0, 3, 1, 2)
 
@@ -146,3 +148,26 @@ def test_cached_statistics_do_not_outlive_a_change_of_data_size_or_network(monke
     metric.reference(reals, 4)
     other_weights.reference(reals, 8)
     assert len(passes) == 4
+
+
+def test_the_distance_from_histograms_is_scipys_wasserstein_distance():
+    # Mixed with a value that many patches share, as flat backgrounds give.
+    a, b = torch.randn(256, 600) * 3, (torch.randn(256, 900) + 0.3).clamp(min=0)
+    areas = []
+    for values in (a, b):
+        histograms = swd._Histograms(torch.device("cpu"))
+        for part in values.split(250, 1):
+            histograms.add(part)
+        areas.append(histograms.areas())
+    expected = np.mean([scipy.stats.wasserstein_distance(x, y) for x, y in zip(a, b, strict=True)])
+    assert swd.distance(*areas) == pytest.approx(expected, rel=1e-5)
+
+
+def test_swd_holds_no_more_for_more_samples():
+    def largest_tensor(count):
+        metric, images = scores.create("swd", torch.device("cpu")), as_set(IMAGES[:, :, :16, :16])
+        with LargestTensor() as trace:
+            metric.score(metric.reference(images, count), images, count)
+        return trace.largest
+
+    assert largest_tensor(2048) == largest_tensor(512)

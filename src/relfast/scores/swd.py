@@ -4,8 +4,9 @@ Karras et al. normalise each set by its own mean and deviation. Here the reals' 
 that wrong brightness or contrast counts against a generator.
 """
 
-from collections.abc import Iterable
-from typing import NamedTuple
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +18,8 @@ from relfast.scores.metric import ImageSet, Metric
 from relfast.world import ALONE, World
 
 _SMALLEST_LEVEL, _PATCH, _PATCHES_PER_IMAGE, _DIRECTIONS = 16, 7, 32, 256
+_BINS, _KNEE = 2048, 2.0
+_MOST_IMAGES = 128  # At once.
 
 
 def _blur(x: Tensor, stride: int = 1) -> Tensor:
@@ -43,53 +46,88 @@ def _patches(level: Tensor, stream: np.random.Generator) -> Tensor:
     return windows[torch.arange(len(level), device=level.device)[:, None], :, y, x].flatten(0, 1)
 
 
-def _sorted(rows: Tensor) -> Tensor:
-    # On a CPU, numpy's vectorised sort is many times faster than torch's.
-    return torch.from_numpy(np.sort(rows.numpy())) if rows.is_cpu else rows.sort().values
+def _directions(length: int, like: Tensor) -> Tensor:
+    return F.normalize(
+        torch.from_numpy(np.random.default_rng(0).standard_normal((_DIRECTIONS, length))).to(like)
+    )
+
+
+class _Histograms:
+    """The number and the sum of the values in each bin, for each direction.
+
+    Sorting would need every value at once. The distance is also the area between two distribution
+    functions, and these give that area exactly in every bin but those where the functions cross.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._counts, self._sums = torch.zeros(2, _DIRECTIONS, _BINS, dtype=torch.float64, device=device)
+
+    def add(self, values: Tensor) -> None:
+        # The bins are equal in x / (|x| + knee), so they cover every number and are finest near 0.
+        squeezed = values / values.abs().add_(_KNEE)
+        bins = squeezed.add_(1).mul_(_BINS / 2).long().clamp_(max=_BINS - 1)
+        self._counts.scatter_add_(1, bins, self._counts.new_ones(()).expand(bins.shape))
+        self._sums.scatter_add_(1, bins, values.double())
+
+    def areas(self) -> Tensor:
+        """Under the distribution function, from −∞ to each bin's upper edge."""
+        squeezed = torch.arange(1, _BINS, device=self._sums.device, dtype=torch.float64) * (2 / _BINS) - 1
+        # The last edge is at infinity. It adds the same to any set's area, so 0 can stand for it.
+        edges = F.pad(_KNEE * squeezed / (1 - squeezed.abs()), (0, 1))
+        return (edges * self._counts.cumsum(1) - self._sums.cumsum(1)) / self._counts[0].sum()
+
+
+def distance(a: Tensor, b: Tensor) -> float:
+    """The mean Wasserstein distance over the directions, from two sets' `areas`."""
+    return F.pad(a - b, (1, 0)).diff().abs().sum(1).mean().item()
 
 
 class Reference(NamedTuple):
     deviations: list[Tensor]
-    projections: list[Tensor]
-
-
-def _projections(levels: list[Tensor], deviations: list[Tensor]) -> list[Tensor]:
-    shape = (_DIRECTIONS, levels[0][0].numel())
-    directions = F.normalize(torch.from_numpy(np.random.default_rng(0).standard_normal(shape)).to(levels[0]))
-    return [
-        _sorted(directions @ (patches / deviation).flatten(1).T)
-        for patches, deviation in zip(levels, deviations, strict=True)
-    ]
+    areas: list[Tensor]
 
 
 class SlicedWasserstein(Metric):
-    """It sorts all its patches together, so every rank takes the whole of it."""
+    """It is quick, so every rank takes the whole of it."""
 
     name, flops = "swd", 1e8
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def _levels(self, batches: Iterable[Tensor]) -> list[Tensor]:
-        """For each level, patches from places that depend only on the image's position in the set."""
-        levels: dict[int, tuple[np.random.Generator, list[Tensor]]] = {}
+    def _levels(self, batches: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+        """For each batch and level, patches from places that depend only on the image's place in the set."""
+        stream = functools.cache(np.random.default_rng)
         for batch in batches:
-            for number, level in enumerate(pyramid(batch.to(self._device).float())):
-                stream, patches = levels.setdefault(number, (np.random.default_rng(number), []))
-                patches.append(_patches(level, stream))
-        return [torch.cat(patches) for _, patches in levels.values()]
+            for images in batch.split(_MOST_IMAGES):
+                levels = pyramid(images.to(self._device).float())
+                yield [_patches(level, stream(number)) for number, level in enumerate(levels)]
+
+    def _deviations(self, batches: Iterable[Tensor]) -> list[Tensor]:
+        moments: Any = 0
+        for levels in self._levels(batches):
+            x = torch.stack(levels).double()
+            moments += len(levels[0]) * torch.stack([(x**power).mean((1, 3, 4)) for power in range(3)])
+        mean, square = moments[1:] / moments[0]
+        # A channel that is flat in the reals is measured in grey levels.
+        return list((square - mean**2).clamp(min=1).sqrt().float()[..., None, None])
+
+    def _areas(self, batches: Iterable[Tensor], deviations: list[Tensor]) -> list[Tensor]:
+        histograms = [_Histograms(self._device) for _ in deviations]
+        directions = _directions(len(deviations[0]) * _PATCH**2, deviations[0])
+        for levels in self._levels(batches):
+            for histogram, patches, deviation in zip(histograms, levels, deviations, strict=True):
+                histogram.add(directions @ (patches / deviation).flatten(1).T)
+        return [histogram.areas() for histogram in histograms]
 
     def reals_for(self, samples: int, images: int) -> int:
         return samples
 
     def reference(self, images: Images, count: int, world: World = ALONE) -> Reference:
-        levels = self._levels(images.batches(count))
-        # A channel that is flat in the reals is measured in grey levels.
-        deviations = [patches.std((0, 2, 3), keepdim=True).clamp(min=1) for patches in levels]
-        return Reference(deviations, _projections(levels, deviations))
+        deviations = self._deviations(images.batches(count))
+        return Reference(deviations, self._areas(images.batches(count), deviations))
 
     def score(self, reference: Reference, fakes: ImageSet, count: int, world: World = ALONE) -> float:
-        """The mean over levels, times 1,000. It takes as many images as the reference did."""
-        projections = _projections(self._levels(fakes.batches(count)), reference.deviations)
-        pairs = zip(projections, reference.projections, strict=True)
-        return 1000 * float(np.mean([fake.sub_(real).abs_().mean().item() for fake, real in pairs]))
+        """The mean over levels, times 1,000."""
+        areas = self._areas(fakes.batches(count), reference.deviations)
+        return 1000 * float(np.mean(list(map(distance, areas, reference.areas))))
