@@ -2,16 +2,15 @@
 
 import argparse
 import dataclasses
-import io
-import itertools
+import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
-from relfast import settings
+from relfast import console, settings
 from relfast.errors import UserError
 from relfast.settings import Size
 
@@ -20,20 +19,14 @@ def size(text: str) -> Size:  # argparse names this function in its errors.
     return Size.parse(text)
 
 
+def path(text: str) -> Path:
+    """A shell leaves the ~ in `--out=~/x` as it is."""
+    return Path(os.path.expanduser(text))
+
+
 def note(text: str) -> None:
     """Beside a command's result, which a script may be reading."""
     print(text, file=sys.stderr)
-
-
-def check_suffix(out: Path, suffixes: Sequence[str]) -> None:
-    if out.suffix.lower() not in suffixes:
-        raise UserError(f"--out {out} must end in {', '.join(suffixes)}")
-
-
-def unused(path: Path) -> Path:
-    """This name, or one with a number if a file has it."""
-    names = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
-    return next(name for name in itertools.chain([path], names) if not name.exists())
 
 
 class Parser(argparse.ArgumentParser):
@@ -66,10 +59,9 @@ def _is_out_of_memory(error: Exception) -> bool:
 
 
 def run(main: Callable[[], int | None], to_save_memory: str = "Use fewer or smaller images") -> NoReturn:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A file's name may be in any script.
     try:
-        sys.exit(main())
+        with console.forgiving():
+            sys.exit(main())
     except KeyboardInterrupt:
         sys.exit(130)
     except UserError as error:
@@ -80,5 +72,6 @@ def run(main: Callable[[], int | None], to_save_memory: str = "Use fewer or smal
         if not _is_out_of_memory(error):
             raise
         message = f"out of memory. {to_save_memory}"
-    print("error:", " ".join(message.splitlines()), file=sys.stderr)
+    with console.forgiving():
+        note("error: " + " ".join(message.splitlines()))
     sys.exit(2)

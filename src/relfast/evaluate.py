@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from relfast import command, hardware, load_generator, scores
+from relfast import command, console, hardware, load_generator, scores
 from relfast.data.images import Images
 from relfast.data.prepare import prepare, shortened
 from relfast.data.source import Source
@@ -33,7 +33,7 @@ def _is_run(path: Path) -> bool:
     return (
         path.suffix == ".safetensors"
         or (path / generator_file.LATEST).exists()
-        or (path / "metrics.jsonl").exists()
+        or all((path / name).exists() for name in ("config.json", "metrics.jsonl"))
     )
 
 
@@ -92,6 +92,7 @@ def _show(results: Sequence[Line]) -> None:
         print(f"Published FIDs use {scores.FULL_SAMPLES:,} generated images. Fewer give a higher score.")
 
 
+@console.forgiving()
 def main(argv: Sequence[str] | None = None) -> None:
     parser = command.Parser("relfast.evaluate", __doc__)
     parser.add_argument("first", metavar="RUN|REAL", help="a run; or real images, or their .npz statistics")

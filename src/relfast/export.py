@@ -5,14 +5,15 @@ import json
 import logging
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
-from relfast import command, load_generator
+from relfast import command, console, load_generator, outputs
 from relfast.errors import UserError
 from relfast.models.sampler import Sampler
 from relfast.runs.files import replacing
+
+_MOST_LISTED = 20
 
 
 def to_onnx(sampler: Sampler) -> bytes:
@@ -32,19 +33,24 @@ def to_onnx(sampler: Sampler) -> bytes:
     assert program
     for node in program.model.graph:
         node.metadata_props.clear()  # They hold stack traces, with this machine's paths.
+    program.model.doc_string = outputs.signature("export")
     if sampler.classes:
         program.model.metadata_props["classes"] = json.dumps(list(sampler.classes))
     return program.model_proto.SerializeToString()
 
 
+@console.forgiving()
 def main(argv: Sequence[str] | None = None) -> None:
     parser = command.Parser("relfast.export", __doc__)
-    parser.add_argument("run", type=Path, help="a run's folder, or one of its generator files")
-    parser.add_argument("--out", type=Path, help="default: beside the generator's file, ending in .onnx")
+    parser.add_argument("run", type=command.path, help="a run's folder, or one of its generator files")
+    parser.add_argument(
+        "--out", type=command.path, help="default: beside the generator's file, ending in .onnx"
+    )
+    outputs.add_overwrite(parser)
     args = parser.parse_args(argv)
     sampler = load_generator(args.run)
     out = args.out or (args.run / "generator" if args.run.is_dir() else args.run).with_suffix(".onnx")
-    command.check_suffix(out, [".onnx"])
+    outputs.check(out, [".onnx"], "export", args.overwrite)
     if not importlib.util.find_spec("onnxscript"):
         raise UserError("exporting needs onnxscript. Run: pip install 'relfast[onnx]'")
     model = to_onnx(sampler)
@@ -55,6 +61,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     labels = f", and labels, int64 [batch], from 0 to {a.classes - 1}" if a.classes else ""
     print(f"Model:  {out}")
     print(f"Input:  noise, float32 [batch, {a.noise}], standard normal{labels}")
+    if any(name != str(label) for label, name in enumerate(sampler.classes)):
+        pairs = [f"{label} is {name!r}" for label, name in enumerate(sampler.classes)]
+        print(f"Labels: {', '.join(pairs[:_MOST_LISTED])}" + (", ..." if pairs[_MOST_LISTED:] else ""))
     print(f"Output: images, float32 [batch, {a.channels}, {a.size.height}, {a.size.width}], from -1 to 1")
 
 

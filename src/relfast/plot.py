@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from relfast import command
+from relfast import command, console, outputs
 from relfast.errors import UserError
 from relfast.runs import log
 from relfast.runs.curves import save_curves
@@ -33,16 +33,18 @@ def _check_comparable(runs: dict[str, Summary]) -> None:
         command.note("These runs name different data or sizes. Scores compare only on the same images.")
 
 
+@console.forgiving()
 def main(argv: Sequence[str] | None = None) -> None:
     parser = command.Parser("relfast.plot", __doc__)
-    parser.add_argument("runs", nargs="+", type=Path, help="runs' folders")
+    parser.add_argument("runs", nargs="+", type=command.path, help="runs' folders")
     parser.add_argument(
         "--score", type=float, help="the score to time; default: the best that all have reached"
     )
-    parser.add_argument("--out", type=Path, help="default: a new comparison.png")
+    parser.add_argument("--out", type=command.path, help="default: a new comparison.png")
+    outputs.add_overwrite(parser)
     args = parser.parse_args(argv)
-    args.out = args.out or command.unused(Path("comparison.png"))
-    command.check_suffix(args.out, _SUFFIXES)
+    args.out = args.out or outputs.unused(Path("comparison.png"))
+    outputs.check(args.out, _SUFFIXES, "plot", args.overwrite)
     logs = {str(path): RunFolder(path).metrics for path in args.runs}
     for name, path in logs.items():
         if not path.is_file():
@@ -52,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     best = {name: run.best for name, run in runs.items() if run.best}
     target = args.score if args.score is not None else max(map(quick_score, best.values()), default=None)
     args.out.parent.mkdir(parents=True, exist_ok=True)
-    save_curves(args.out, runs, target)
+    save_curves(args.out, runs, target, outputs.signature("plot"))
 
     if best and target is not None:
         print(f"Time to {target:.4g}, in {_protocol(next(iter(best.values())))}:")

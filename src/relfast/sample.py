@@ -2,14 +2,16 @@
 
 import argparse
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from relfast import command, hardware, load_generator
+from relfast import command, console, hardware, load_generator, outputs
 from relfast.errors import UserError
 from relfast.models.sampler import Inputs, Sampler
 from relfast.progress import counted
@@ -20,6 +22,7 @@ from relfast.scores import nearest
 _MOST_FILES, _MOST_TILES, _MOST_PIXELS = 1_000_000, 16_384, 2**27
 _STILL, _MOVING = (".png", ".jpg", ".jpeg"), (".gif", ".webp")
 _STOPS, _FRAMES_BETWEEN, _NEIGHBOURS = 4, 30, 5
+_SIGNATURE = outputs.signature("sample")
 
 
 def seeds(text: str) -> list[int]:
@@ -62,17 +65,16 @@ def _captions(sampler: Sampler, args: argparse.Namespace, labels: Tensor | None)
 
 def _grid(sampler: Sampler, args: argparse.Namespace, count: int, out: Path) -> None:
     noise, labels = _joined(_inputs(sampler, args, count))
-    pictures.save(
-        out, pictures.grid(_drawn(sampler, noise, labels), captions=_captions(sampler, args, labels))
-    )
+    sheet = pictures.grid(_drawn(sampler, noise, labels), captions=_captions(sampler, args, labels))
+    pictures.save(out, sheet, _SIGNATURE)
 
 
 def _files(sampler: Sampler, args: argparse.Namespace, count: int, out: Path) -> None:
     names = [f"seed{seed}.png" for seed in args.seeds or ()] or [
         f"seed{args.seed}-{i:06}.png" for i in range(count)
     ]
-    if taken := next((name for name in names if (out / name).exists()), None):
-        raise UserError(f"{out / taken} exists. Choose another --out or --seed")
+    if not args.overwrite and (taken := next((name for name in names if os.path.lexists(out / name)), None)):
+        raise UserError(f"{out / taken} exists. Choose another --out or --seed, or add --overwrite")
     images = (image for inputs in _inputs(sampler, args, count) for image in sampler.draw(*inputs))
     for name, image in counted(zip(names, images, strict=True), count, "Drawing"):
         out.mkdir(exist_ok=True)
@@ -83,13 +85,20 @@ def _animation(sampler: Sampler, args: argparse.Namespace, count: int, out: Path
     """Each tile goes round through several samples. Chosen seeds are the stops of a single tile."""
     noise, labels = _joined(_inputs(sampler, args, count * _STOPS))
     tiles = 1 if args.seeds else count
-    stops, labels = noise.unflatten(0, (-1, tiles)), None if labels is None else labels[:tiles]
+    stops, classes = noise.unflatten(0, (-1, tiles)), None
+    if labels is not None:
+        # A tile keeps its class, but a chosen seed is drawn in the class that it has everywhere else.
+        labels = labels if args.seeds else labels[:tiles].repeat(_STOPS)
+        classes = F.one_hot(labels, len(sampler.classes)).unflatten(0, (-1, tiles)).float()
     frames = []
-    for start, end in zip(stops, stops.roll(-1, 0), strict=True):
-        for angle in torch.arange(_FRAMES_BETWEEN) * (math.pi / 2 / _FRAMES_BETWEEN):
+    for start in range(len(stops)):
+        end = (start + 1) % len(stops)
+        for angle in (frame * math.pi / 2 / _FRAMES_BETWEEN for frame in range(_FRAMES_BETWEEN)):
             # On an arc: halfway along a straight line, the noise would be too small to be typical.
-            frames.append(pictures.grid(_drawn(sampler, start * angle.cos() + end * angle.sin(), labels)))
-    pictures.save_animation(out, frames)
+            between = stops[start] * math.cos(angle) + stops[end] * math.sin(angle)
+            blend = None if classes is None else classes[start].lerp(classes[end], math.sin(angle) ** 2)
+            frames.append(pictures.grid(_drawn(sampler, between, blend)))
+    pictures.save_animation(out, frames, _SIGNATURE)
 
 
 def _beside_nearest(sampler: Sampler, args: argparse.Namespace, count: int, out: Path) -> None:
@@ -112,12 +121,12 @@ def _beside_nearest(sampler: Sampler, args: argparse.Namespace, count: int, out:
         "Distances are in grey levels. Near 0, the generator has copied the image."
     )
     tiles = torch.cat([samples[:, None], reals], 1)
-    pictures.save(out, pictures.grid(tiles.flatten(0, 1), tiles.shape[1], captions, title))
+    pictures.save(out, pictures.grid(tiles.flatten(0, 1), tiles.shape[1], captions, title), _SIGNATURE)
 
 
 def _parser() -> command.Parser:
     parser = command.Parser("relfast.sample", __doc__)
-    parser.add_argument("run", type=Path, help="a run's folder, or one of its generator files")
+    parser.add_argument("run", type=command.path, help="a run's folder, or one of its generator files")
     parser.add_argument(
         "--count", type=int, help="how many pictures; default: 64, or 8 or 9 in the two modes below"
     )
@@ -130,14 +139,21 @@ def _parser() -> command.Parser:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--interpolate", action="store_true", help="an animation, as .gif or .webp")
     mode.add_argument("--nearest", action="store_true", help="each beside its nearest training images")
-    parser.add_argument(
-        "--out", type=Path, help="a picture's file, or a folder for single files; default: in the run"
-    )
+    parser.add_argument("--out", help="a picture's file, or a folder for single files; default: in the run")
+    outputs.add_overwrite(parser)
     parser.add_argument("--data", help="for --nearest: where the run's images are, if they have moved")
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     return parser
 
 
+def _names_folder(out: str) -> bool:
+    """`fakes_0.7` is a folder, and `grid.bmp` is a file of a kind that is not written."""
+    path = command.path(out)
+    is_file = path.is_file() or re.fullmatch(r"\.[a-z][a-z0-9]{1,3}", path.suffix.lower())
+    return out.endswith(("/", os.sep)) or path.is_dir() or not is_file
+
+
+@console.forgiving()
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     if args.seeds and args.count is not None:
@@ -154,13 +170,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     count = len(args.seeds) if args.seeds else min(usual, most) if args.count is None else args.count
 
     folder = args.run if args.run.is_dir() else args.run.parent
-    out = args.out or command.unused(folder / f"{name}{suffixes[0]}")
-    if draw is _grid and (out.is_dir() or not out.suffix):
+    out = command.path(args.out) if args.out else outputs.unused(folder / f"{name}{suffixes[0]}")
+    if draw is _grid and args.out and _names_folder(args.out):
         draw, most = _files, _MOST_FILES
     else:
-        command.check_suffix(out, suffixes)
+        outputs.check(out, suffixes, "sample", args.overwrite)
+        columns = tiles_each if args.nearest else 0
+        most = min(most, pictures.most_tiles(out.suffix, size, columns) // max(columns, 1))
     if not 1 <= count <= most:
-        raise UserError(f"--count must be from 1 to {most:,} for this at {size}, not {count}")
+        what = "the number of --seeds" if args.seeds else "--count"
+        raise UserError(f"{what} must be from 1 to {most:,} for {out.name} at {size}, not {count}")
     out.parent.mkdir(parents=True, exist_ok=True)
     draw(sampler, args, count, out)
     print(f"Pictures: {out}")

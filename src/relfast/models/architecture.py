@@ -15,8 +15,13 @@ MOST_CLASSES = 10_000
 def nearest_size(arch: str, size: Size) -> Size:
     """The nearest size that this architecture can make."""
     width, height = (min(max(side, SMALLEST), LARGEST) for side in size)
-    unit = 2 ** halvings(arch, Size(width, height))
-    return Size(round(width / unit) * unit, round(height / unit) * unit)
+
+    def rounded(like: Size) -> Size:
+        unit = 2 ** halvings(arch, like)
+        return Size(round(width / unit) * unit, round(height / unit) * unit)
+
+    # Rounding up to a power of two adds a halving, and the long side has to allow for that too.
+    return rounded(rounded(Size(width, height)))
 
 
 def halvings(arch: str, size: Size) -> int:

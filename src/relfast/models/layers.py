@@ -63,9 +63,14 @@ class Critic(nn.Sequential):
 
 
 def latent(architecture: Architecture, noise: Tensor, labels: Tensor | None) -> Tensor:
-    """The generator's input: the noise and a one-hot class. A longer class vector drowns out the noise."""
+    """The generator's input: the noise and a one-hot class. A longer class vector drowns out the noise.
+
+    `labels` may also be N×classes, a blend of classes for each image.
+    """
     if labels is None:
         return noise
+    if labels.ndim == 2:
+        return torch.cat([noise, labels.to(noise.dtype)], 1)
     chosen = labels[:, None] == torch.arange(architecture.classes, device=labels.device)
     return torch.cat([noise, chosen.to(noise.dtype)], 1)
 

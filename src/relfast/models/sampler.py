@@ -1,6 +1,9 @@
 """A generator that is ready to draw pictures."""
 
+import operator
+import unicodedata
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,6 +18,10 @@ Inputs = tuple[Tensor, Tensor | None]
 _MOST_TRUNCATION = 2
 _CALIBRATION_IMAGES, _CALIBRATION_BATCH = 512, 32
 _CALIBRATION_SEED = 2**40
+
+
+def _number(name: str) -> int | None:
+    return int(name) if name.isdecimal() else None
 
 
 class Sampler(nn.Module):
@@ -39,6 +46,13 @@ class Sampler(nn.Module):
     def forward(self, noise: Tensor, labels: Tensor | None = None) -> Tensor:
         if (labels is None) == bool(self.classes):
             raise UserError(f"this generator takes {'labels' if self.classes else 'no labels'}")
+        if labels is not None and labels.ndim == 1 and not torch.compiler.is_compiling():
+            wrong = labels[(labels < 0) | (labels >= len(self.classes))]
+            if len(wrong):
+                raise UserError(
+                    f"labels go from 0 to {len(self.classes) - 1}, and one is {wrong[0]}. "
+                    "`generator.label(name)` gives a class's"
+                )
         return self.network(latent(self.architecture, noise, labels))
 
     @torch.no_grad()
@@ -53,14 +67,20 @@ class Sampler(nn.Module):
                 self(*inputs)
             self.eval()
 
-    def _label(self, name: int | str) -> int:
+    def label(self, name: int | str) -> int:
+        """What `forward` takes for the class of this name or number: its place in `classes`."""
         if not self.classes:
             raise UserError("this generator has no classes: it was trained without --conditional")
-        if name in self.classes:
-            return list(self.classes).index(str(name))
-        if str(name).isdecimal() and int(name) < len(self.classes):
-            return int(name)
-        raise unknown("class", str(name), self.classes)
+        names, text = list(self.classes), name if isinstance(name, str) else str(operator.index(name))
+        for same in (str, partial(unicodedata.normalize, "NFC"), _number):
+            found = [label for label, each in enumerate(names) if same(each) == same(text) is not None]
+            if len(found) == 1:
+                return found[0]
+        # A number is a place only if no class's own number could be taken for a place.
+        places = range(len(names))
+        if _number(text) in places and not any(_number(each) in places for each in names):
+            return int(text)
+        raise unknown("class", text, names)
 
     def inputs(
         self, count: int, seed: int, label: int | str | None = None, truncation: float = 1, batch: int = 0
@@ -72,7 +92,7 @@ class Sampler(nn.Module):
             raise UserError(f"the truncation must be from 0 to {_MOST_TRUNCATION}, not {truncation}")
         shares = np.array(list(self.classes.values()), float)
         if label is not None:
-            shares = np.arange(len(shares)) == self._label(label)
+            shares = np.arange(len(shares)) == self.label(label)
         # Unlike torch's, numpy's first n numbers do not depend on how many are drawn, or on the device.
         stream, label_stream = np.random.default_rng(seed), np.random.default_rng([seed, 1])
         like, batch = next(self.parameters()), batch or self.architecture.size.batch
@@ -80,7 +100,10 @@ class Sampler(nn.Module):
             n = min(batch, count - start)
             noise = stream.standard_normal((n, self.architecture.noise), np.float32) * truncation
             labels = label_stream.choice(len(shares), n, p=shares / shares.sum()) if self.classes else None
-            yield torch.from_numpy(noise).to(like), None if labels is None else like.new_tensor(labels).long()
+            yield (
+                torch.from_numpy(noise).to(like),
+                None if labels is None else torch.from_numpy(labels).to(like.device),
+            )
 
     @torch.no_grad()
     def draw(self, noise: Tensor, labels: Tensor | None = None) -> Tensor:

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogFormatter
 
+from relfast.console import printable
 from relfast.runs.files import replacing
 from relfast.runs.log import Summary, quick_score
 
@@ -80,19 +81,21 @@ def _series(panel: Axes, runs: Mapping[str, Summary], series: Mapping[str, str])
     panel.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
-def save_curves(path: Path, runs: Mapping[str, Summary], target: float | None = None) -> None:
+def save_curves(
+    path: Path, runs: Mapping[str, Summary], target: float | None = None, signature: str = "relfast"
+) -> None:
     figure = Figure(figsize=(15, 8))
     rows = 1 + (len(runs) - 1) // 3
     figure.subplots_adjust(
         left=0.05, right=0.985, bottom=0.07, top=0.93 - 0.028 * min(rows, 8), wspace=0.18, hspace=0.32
     )
     if len(runs) == 1:
-        figure.suptitle(next(iter(runs)), parse_math=False)
+        figure.suptitle(printable(next(iter(runs))), parse_math=False)
     else:
         handles = [Line2D([], [], color=f"C{number}") for number in range(len(runs))]
         legend = figure.legend(handles, ["run"] * len(runs), loc="upper center", ncols=3, frameon=False)
         for text, name in zip(legend.get_texts(), runs, strict=True):  # matplotlib would read "$" and "_".
-            text.set(text=name, parse_math=False)
+            text.set(text=printable(name), parse_math=False)
     score, *panels = figure.subplots(2, 3).flat
     _scores(score, runs, target)
     for panel, (title, series) in zip(panels, _PANELS.items(), strict=True):
@@ -103,4 +106,4 @@ def save_curves(path: Path, runs: Mapping[str, Summary], target: float | None = 
         panel.grid(alpha=0.3)
     # The font may lack a name's script, and matplotlib warns for each letter.
     with replacing(path) as file, warnings.catch_warnings(action="ignore"):
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=100)
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=100, metadata={"Creator": signature})

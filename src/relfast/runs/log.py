@@ -79,12 +79,12 @@ class Summary:
 
 class Log(Summary):
     def __init__(self, path: Path, step: int) -> None:
-        """Continue after `step`. Later lines are dropped, as those steps will be taken again."""
+        """Continue after `step`, with the log that the run would have if it had never stopped."""
         super().__init__()
         self._path, length = path, 0
         path.touch()
         for line, end in _lines(path):
-            if line["step"] > step:
+            if line["step"] > step or line.get("stopped"):
                 break
             self.add(line)
             length = end

@@ -6,22 +6,36 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from PIL import ExifTags, Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from relfast.data.fit import from_pixels
 from relfast.data.images import as_colour
 from relfast.runs.files import replacing
+from relfast.settings import Size
 
 _GAP, _SMALLEST_TILE, _SMALLEST_CAPTIONED = 2, 64, 96
 _FONT_SIZE, _LINE = 13, 18
 _FRAME_MILLISECONDS = 50
+_LONGEST_SIDE = {".jpg": 65_500, ".jpeg": 65_500, ".gif": 65_535, ".webp": 16_383}
+
+
+def _tile(size: Size, captioned: bool) -> Size:
+    zoom = math.ceil((_SMALLEST_CAPTIONED if captioned else _SMALLEST_TILE) / max(size))
+    return Size(size.width * zoom, size.height * zoom)
+
+
+def most_tiles(suffix: str, size: Size, columns: int = 0) -> int:
+    """How many a file of this kind can hold, with captions and a title."""
+    width, height = _tile(size, captioned=True)
+    longest = _LONGEST_SIDE.get(suffix.lower(), 2**31)
+    rows = longest // (height + _GAP + _LINE) - 1
+    return rows * columns or min(rows, longest // (width + _GAP) - 1) ** 2
 
 
 def grid(images: Tensor, columns: int = 0, captions: Sequence[str] = (), title: str = "") -> Image.Image:
     """uint8 N×C×H×W images, by default in a near-square. Small ones are enlarged without smoothing."""
-    zoom = math.ceil((_SMALLEST_CAPTIONED if captions else _SMALLEST_TILE) / max(images.shape[2:]))
-    height, width = (side * zoom for side in images.shape[2:])
+    width, height = _tile(Size(images.shape[3], images.shape[2]), bool(captions))
     columns = columns or math.ceil(math.sqrt(len(images)))
     across, down = width + _GAP, height + _GAP + _LINE * bool(captions)
     font = ImageFont.load_default(_FONT_SIZE)
@@ -44,15 +58,20 @@ def grid(images: Tensor, columns: int = 0, captions: Sequence[str] = (), title: 
     return sheet
 
 
-def save(path: Path, picture: Image.Image, **options: Any) -> None:
+def save(path: Path, picture: Image.Image, signature: str = "", **options: Any) -> None:
+    if signature:
+        exif = Image.Exif()
+        exif[ExifTags.Base.Software] = signature
+        options |= {"comment": signature} if path.suffix.lower() == ".gif" else {"exif": exif}
     with replacing(path) as file:
         picture.save(
             file, Image.registered_extensions()[path.suffix.lower()], compress_level=1, quality=95, **options
         )
 
 
-def save_animation(path: Path, frames: Sequence[Image.Image]) -> None:
-    save(path, frames[0], save_all=True, append_images=frames[1:], duration=_FRAME_MILLISECONDS, loop=0)
+def save_animation(path: Path, frames: Sequence[Image.Image], signature: str) -> None:
+    first, *others = frames
+    save(path, first, signature, save_all=True, append_images=others, duration=_FRAME_MILLISECONDS, loop=0)
 
 
 def single(image: Tensor) -> Image.Image:
