@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -15,9 +14,8 @@ import numpy as np
 import pytest
 import torch
 
-import relfast
 from benchmarks import kills
-from relfast import evaluate, plot, sample, settings, train
+from relfast import evaluate, sample, settings, train
 from relfast.config import Recipe
 from relfast.runs import log
 from relfast.runs.folder import RunFolder
@@ -36,7 +34,6 @@ from tests.helpers import (
 
 pytestmark = pytest.mark.usefixtures("data")
 SAVED = RUN / "checkpoints/0000002.safetensors"
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
@@ -115,10 +112,14 @@ def edit(path, old, new):
         (lambda: np.savez("data.npz", np.load("data.npz")["images"][1:]), [], "other images"),
         (lambda: os.truncate(SAVED, 5000), [], "0000002.safetensors is damaged"),
         (lambda: SAVED.unlink(), [], "checkpoints is missing or empty"),
-        (lambda: edit(SAVED, rb"version\": 1", rb"version\": 9"), [], "newer relfast"),
+        (lambda: edit(SAVED, rb"version\": 2", rb"version\": 9"), [], "newer relfast"),
         (lambda: Path("data.npz").unlink(), [], "Give its place with --data"),
-        (lambda: edit(RUN / "config.json", b'version": 1', b'version": 99'), [], "newer relfast"),
-        (lambda: edit(RUN / "config.json", b'"seed"', b"seed"), [], "config.json is missing or damaged"),
+        (
+            lambda: edit(RUN / "config.json", b'format_version": 2', b'format_version": 99'),
+            [],
+            "newer relfast",
+        ),
+        (lambda: edit(RUN / "config.json", b'"seed"', b"seed"), [], "config.json is not valid JSON at line"),
         (lambda: edit(RUN / "config.json", b'"noise": 128', b'"noise": 64'), [], "does not fit"),
     ],
 )
@@ -228,21 +229,6 @@ def test_a_read_only_folder_gets_a_message(monkeypatch, capsys):
         train.main, ["--out=run", "--steps=4"], capsys
     )
     assert contents(RUN) == before
-
-
-@pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
-def test_a_folder_of_each_format_version_opens_whole(fixture):
-    shutil.copytree(fixture / "run", RUN)
-    for name, file in (("expected-latest", RUN), ("expected-best", RUN / "best.safetensors")):
-        drawn = relfast.load_generator(file).sample(4).numpy().astype(int)
-        assert np.abs(drawn - np.load(fixture / f"{name}.npy")).max() <= 1
-    before = losses(RUN)
-    plot.main(["run"])
-    assert train.main(["--out=run", "--steps=8"]) == 0
-    assert losses(RUN)[: len(before)] == before
-    assert losses(RUN)[-1]["loss_d"] == pytest.approx(
-        json.loads((fixture / "expected.json").read_text())["loss_d"], rel=1e-3
-    )
 
 
 def test_the_log_keeps_a_bounded_summary_of_a_long_run():

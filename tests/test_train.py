@@ -49,7 +49,7 @@ def test_a_run_writes_its_folder_and_says_where_the_pictures_are(capsys):
         x.get("score", np.inf) for x in lines
     )
     config = json.loads((run / "config.json").read_text())
-    assert (config["loss"], config["format_version"]) == ("rasgan-gp", 1)
+    assert (config["loss"], config["format_version"]) == ("rasgan-gp", 2)
     assert "auto" not in config.values()
     assert f"Pictures: {run}/samples/0000006.png" in capsys.readouterr().out
 

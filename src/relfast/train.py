@@ -1,17 +1,15 @@
 """Train a relativistic GAN. Naming an existing run with --out continues it."""
 
 import json
-import shlex
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
-from relfast import command, hardware, scores, settings, world
+from relfast import clock, command, console, hardware, scores, settings, world
 from relfast.config import CUSTOM, Config
 from relfast.data import demo
 from relfast.data.prepare import shortened
@@ -22,6 +20,7 @@ from relfast.runs.log import quick_score
 from relfast.training import plan, session
 from relfast.training.display import duration
 
+_LONGEST_NAME = 50  # Characters of the data's name in a new folder's.
 _TO_SAVE_MEMORY = "Split the batch with --micro-batch, or use --loader cache. A new run can also lower --size"
 
 
@@ -50,7 +49,7 @@ def _introduce(run: plan.Plan, folder: RunFolder, ranks: int) -> None:
 
 
 def _conclude(config: Config, folder: RunFolder, outcome: session.Outcome, ranks: int) -> None:
-    progress, quoted = outcome.progress, shlex.quote(str(folder.path.absolute()))
+    progress, quoted = outcome.progress, console.quoted(folder.path.absolute())
     state = "Stopped" if outcome.signal else "Finished" if outcome.steps_taken else "Already finished"
     times = f"{duration(progress.train_seconds)} of training, {duration(progress.wall_seconds)} in all"
     print(f"{state} at step {progress.step:,}: {times}.")
@@ -70,16 +69,27 @@ def _conclude(config: Config, folder: RunFolder, outcome: session.Outcome, ranks
         print(f"Modes:    {covered} of the demo set's {len(demo.MODES)}")
     print(f"Pictures: {folder.grid(progress.step)}")
     print(f"Curves:   {folder.curves}")
-    again = f"{world.launcher(ranks)} -m relfast.train --out {quoted}"
+
+    def again(*flags: str) -> str:
+        if config.base_loss == CUSTOM:
+            return f"relfast.train.main({['--out', str(folder.path.absolute()), *flags]!r}, custom_loss=...)"
+        return " ".join([world.launcher(ranks), "-m relfast.train --out", quoted, *flags])
+
     if outcome.signal:
-        print(f"Continue: {again}")
+        print(f"Continue: {again()}")
     elif not outcome.steps_taken:
-        print(f"Extend:   {again} --steps {2 * progress.step}")
+        print(f"Extend:   {again('--steps', str(2 * progress.step))}")
+
+
+def _folder_name(config: Config) -> str:
+    data = Path(config.data)
+    name = (data.name if data.is_dir() else data.stem).encode(errors="ignore").decode()
+    return f"{name[:_LONGEST_NAME]}-{config.loss}"
 
 
 def _run(flags: dict[str, Any], ranks: world.World, custom_loss: CustomLoss | None, started: float) -> int:
     out, dry_run = flags.pop("out"), flags.pop("dry_run")
-    folder = RunFolder(out.expanduser()) if out else None
+    folder = RunFolder(out) if out else None
     run = plan.make(flags, folder, ranks, dry_run)
     config = run.config
     if (config.base_loss == CUSTOM) != (custom_loss is not None):
@@ -95,7 +105,7 @@ def _run(flags: dict[str, Any], ranks: world.World, custom_loss: CustomLoss | No
         print(_describe_data(run, chosen, run.report), file=sys.stderr)
         print(json.dumps({**settings.to_json(config), "images": run.images.count}, indent=2))
         return 0
-    name = f"{Path(config.data).stem}-{config.loss}"
+    name = _folder_name(config)
     folder = folder or RunFolder(ranks.from_first(lambda: RunFolder.create_under(Path("runs"), name).path))
     print(_describe_data(run, chosen, shortened(run.report)))
     _introduce(run, folder, ranks.size)
@@ -105,6 +115,7 @@ def _run(flags: dict[str, Any], ranks: world.World, custom_loss: CustomLoss | No
     return 128 + outcome.signal if outcome.signal else 0
 
 
+@console.forgiving()
 def main(argv: Sequence[str] | None = None, custom_loss: CustomLoss | None = None, age: float = 0) -> int:
     """Run the command, and return its exit status.
 
@@ -113,7 +124,7 @@ def main(argv: Sequence[str] | None = None, custom_loss: CustomLoss | None = Non
     """
     started = time.monotonic() - age
     parser = command.Parser("relfast.train", __doc__)
-    parser.add_argument("--out", type=Path, help="the run's folder; default: a new one under runs/")
+    parser.add_argument("--out", type=command.path, help="the run's folder; default: a new one under runs/")
     parser.add_argument(
         "--dry-run", action="store_true", help="check the data, print the settings, write nothing"
     )
@@ -124,4 +135,4 @@ def main(argv: Sequence[str] | None = None, custom_loss: CustomLoss | None = Non
 
 
 if __name__ == "__main__":
-    command.run(lambda: main(age=max(0, time.time() - psutil.Process().create_time())), _TO_SAVE_MEMORY)
+    command.run(lambda: main(age=time.monotonic() - clock.LOADED), _TO_SAVE_MEMORY)

@@ -10,23 +10,21 @@ import torch
 
 from relfast import hardware, presets, scores, settings
 from relfast.config import Config, Recipe, normal_loss
+from relfast.console import printable, quoted
 from relfast.data import loaders
 from relfast.data.images import Images
 from relfast.data.prepare import prepare
 from relfast.data.source import Source
 from relfast.data.sources import open_source
 from relfast.errors import UserError
-from relfast.models.architecture import Architecture
 from relfast.runs import origin
-from relfast.runs.folder import Record, RunFolder
+from relfast.runs.config_file import Record
+from relfast.runs.folder import RunFolder
 from relfast.scores.metric import Metric
-from relfast.training import costs, memory, score_costs
+from relfast.training import costs, fine_tuning, memory, score_costs
 from relfast.world import ALONE, World
 
 _LIMITS = ("steps", "max_seconds", "target_score")
-_FINE_TUNING_WARM_UP = (
-    200  # Adam's first steps are full-sized whatever the gradient, and would undo training.
-)
 
 
 class Plan(NamedTuple):
@@ -53,46 +51,26 @@ def _checked(flags: Mapping[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _differences(given: Mapping[str, Any], old: Config, kind: type) -> str:
-    return " and ".join(
-        f"{settings.flag(name)} {getattr(old, name)}, not {value}"
-        for name, value in given.items()
-        if name in settings.names(kind) and value not in ("auto", getattr(old, name))
-    )
-
-
-def _inherited(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that come with another run's networks."""
-    path = Path(given["init_from"])
-    if path.is_file():
-        raise UserError(f"--init-from takes a run's folder, as it needs the critic too. {path} is a file")
-    _, (old, *_) = RunFolder.existing(path)
-    if differences := _differences(given, old, Architecture):
-        raise UserError(f"{path} has networks made with {differences}, and --init-from cannot change that")
-    shapes = {name: getattr(old, name) for name in settings.names(Architecture) if name != "classes"}
-    return shapes | {"warm_up": _FINE_TUNING_WARM_UP}
-
-
 def _new(given: Mapping[str, Any], source: Source, ranks: int) -> Config:
     device = hardware.choose_device(given.get("device", "auto"))
     situation = presets.Situation(given, device, source.size, source.count, source.name == "demo", ranks)
     values = {"channels": source.channels, **presets.PRESETS[given.get("preset", "fast")](situation)}
     if "max_seconds" in given:
         del values["steps"]
+    if "init_from" in given and values.get("critic_norm") == "batch":
+        # Unless it came with the old critic, batch norm has no weights to start from.
+        values["critic_norm"] = "none" if situation.loss[1] else "spectral"
     values |= {**given, "device": str(device)}
-    if values.get("precision", "auto") == "auto":
-        values["precision"] = hardware.auto_precision(device)
-    if values.get("metric", "auto") == "auto" and source.name == "demo":
-        values["metric"] = "swd"
     return Config(**values)
 
 
 def _continued(given: Mapping[str, Any], old: Config, folder: RunFolder) -> Config:
-    if differences := _differences(given, old, Recipe):
-        raise UserError(
-            f"{folder.path} was trained with {differences}. "
-            f"Choose a new --out, and add --init-from {folder.path} to keep its weights"
-        )
+    if differences := settings.differences(given, old, settings.names(Recipe)):
+        advice = "Choose a new --out"
+        if not settings.differences(given, old, fine_tuning.fixed_settings(old, given)):
+            data = "" if "data" in given else f" --data {quoted(old.data)}"
+            advice += f", and add --init-from {quoted(folder.path)}{data} to keep its weights"
+        raise UserError(f"{folder.path} was trained with {differences}. {advice}")
     changes = {name: value for name, value in given.items() if name not in settings.names(Recipe)}
     if "steps" in given or "max_seconds" in given:
         # An old limit that has been reached must not keep the run from being extended.
@@ -102,7 +80,7 @@ def _continued(given: Mapping[str, Any], old: Config, folder: RunFolder) -> Conf
     device = hardware.choose_device(
         given.get("device", old.device if old.device in hardware.devices() else "auto")
     )
-    if device.type != torch.device(old.device).type or (old.loader == "dali" and not loaders.has_dali()):
+    if device.type != old.device.partition(":")[0] or (old.loader == "dali" and not loaders.has_dali()):
         changes = {"loader": "auto", "compile": "auto"} | changes
     changes["device"] = str(device)
     return dataclasses.replace(old, **changes)
@@ -141,11 +119,13 @@ def _fitted(config: Config, source: Source, metric: Metric | None, chosen: set[s
     return config
 
 
-def _check_machine(config: Config, world: World) -> None:
+def _check_machine(config: Config, folder: RunFolder | None, world: World) -> None:
     if config.batch_size % world.size:
         raise UserError(f"--batch-size {config.batch_size} cannot be shared equally among {world.size} ranks")
     if config.tensorboard == "on" and not importlib.util.find_spec("tensorboard"):
         raise UserError("--tensorboard needs TensorBoard. Run: pip install tensorboard")
+    if config.tensorboard == "on" and folder and printable(str(folder.path)) != str(folder.path):
+        raise UserError(f"--tensorboard needs a folder whose name is UTF-8, and {folder.path} is not")
 
 
 def make(
@@ -159,10 +139,15 @@ def make(
         source = origin.find(folder, found, given.get("data"), not dry_run)
     else:
         if "init_from" in given:
-            given = world.from_first(lambda: _inherited(given)) | given
+            given = world.from_first(lambda: fine_tuning.inherited(given)) | given
         source = open_source(given.get("data", "demo"), not dry_run)
         config = _new(given, source, world.size)
-    _check_machine(config, world)
+    if config.precision == "auto":
+        precision: Any = hardware.auto_precision(torch.device(config.device))
+        config = dataclasses.replace(config, precision=precision)
+    if config.metric == "auto" and source.name == "demo":
+        config = dataclasses.replace(config, metric="swd")
+    _check_machine(config, folder, world)
     metric = _metric(config, world, load=not dry_run)
     config = _fitted(config, source, metric, set(settings.names(Config) if found else given), world.size)
 

@@ -36,10 +36,10 @@ class Recorder:
     ) -> None:
         self._config, self._folder, self._step, self._sampler = config, folder, step, sampler
         self.log, self._adviser = Log(folder.metrics, done), Adviser(config)
-        self._curves_drawn, self._best = time.monotonic(), math.inf
+        self._curves_drawn, self._best, self._best_is_noise = time.monotonic(), math.inf, False
         # It may come from steps after the last save. A damaged one is replaced at the next score.
         with contextlib.suppress(FileNotFoundError, files.DamagedError):
-            self._best = quick_score(files.load_tensors(folder.best)[1])
+            self._note_best(files.load_tensors(folder.best)[1])
         self._grid = min(64, _GRID_PIXELS // (config.size.width * config.size.height))
         self._names = list(images.classes)
 
@@ -55,6 +55,20 @@ class Recorder:
 
             self._board = SummaryWriter(str(folder.tensorboard), purge_step=done + 1)
 
+    def _note_best(self, record: Line) -> None:
+        is_scored = record.get("metric") == self._config.metric
+        self._best = quick_score(record) if is_scored else math.inf
+        self._best_is_noise = not is_scored or (record["step"] == 1 and not self._config.init_from)
+
+    def _keep_as_best(self, done: int, score: Line) -> None:
+        generator_file.save(self._folder.best, self._sampler(done), step=done, **score)
+        self._note_best({"step": done, **score})
+
+    def replace_noise(self, done: int) -> None:
+        """Until a trained generator has been scored, the latest one is the best there is."""
+        if self._best_is_noise and done > 1 and all(line["step"] == 1 for line in self.log.scored.recent):
+            self._keep_as_best(done, {})
+
     def _captions(self, labels: list[int]) -> list[str]:
         return [pictures.class_caption(self._names, label) for label in labels]
 
@@ -67,7 +81,7 @@ class Recorder:
         labels = torch.arange(self._grid, device=noise.device) * len(self._names) // self._grid
         return sampler.draw(noise, labels), labels.tolist()
 
-    def write_line(self, progress: Progress, score: Line | None) -> None:
+    def write_line(self, progress: Progress, score: Line | None, stopped: bool = False) -> None:
         """`score` is None between scored steps, and empty where the run has no metric."""
         done = progress.step
         line = {
@@ -78,13 +92,13 @@ class Recorder:
             **self._step.history.summary(done, self._config.log_every),
             "skipped_updates": self._step.skipped_updates(done),
             **(score or {}),
+            **({"stopped": True} if stopped else {}),
         }
         if score is not None and self._real_spacing > 1e-3:
             line["variety"] = nearest.spacing(self._samples(done)[0]) / self._real_spacing
-        self.log.append(line)
         if score and quick_score(score) < self._best:
-            self._best = quick_score(score)
-            generator_file.save(self._folder.best, self._sampler(done), step=done, **score)
+            self._keep_as_best(done, score)
+        self.log.append(line)  # After the best, as a step whose line is missing is scored again.
         for advice in self._adviser.news(self.log):
             print(advice, flush=True)
         for name, value in line.items():
@@ -104,10 +118,14 @@ class Recorder:
             save_curves(self._folder.curves, {f"{self._config.loss}, preset {self._config.preset}": self.log})
             self._curves_drawn = time.monotonic()
 
-    def save(self, progress: Progress, final: bool = False) -> None:
+    def save(self, progress: Progress) -> None:
         files.sync(self._folder.metrics)  # A checkpoint must not outlive the lines that lead up to it.
         self._folder.checkpoints.save(self._step.state(), progress)
         generator_file.save(self._folder.generator, self._sampler(progress.step), step=progress.step)
-        self.draw(progress.step, final)
-        if final and self._board:
+
+    def close(self, progress: Progress) -> None:
+        self.save(progress)
+        self.replace_noise(progress.step)
+        self.draw(progress.step, final=True)
+        if self._board:
             self._board.close()

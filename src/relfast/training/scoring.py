@@ -9,7 +9,10 @@ from relfast.data.images import Images
 from relfast.models.sampler import Sampler
 from relfast.runs.log import Line
 from relfast.scores.metric import Generated, Metric
+from relfast.training.score_costs import score_seconds
 from relfast.training.step import Step
+
+_SECONDS_TO_STOP = 15
 
 
 class Scorer:
@@ -42,12 +45,23 @@ class Scorer:
             **weights,
         }
 
+    @property
+    def is_quick(self) -> bool:
+        """Whether someone who has asked the run to stop will wait for a quick score."""
+        return score_seconds(self._config, self._metric, self._config.eval_samples) <= _SECONDS_TO_STOP
+
+    def quick_score(self, done: int) -> Line:
+        if not self._metric:
+            return {}
+        samples = self._config.eval_samples
+        return self._score(self._metric, done, samples, self._metric.reals_for(samples, self._images.count))
+
     def score(self, done: int, last: bool) -> Line:
         """What a scored step adds to its line."""
         config, metric, images = self._config, self._metric, self._images.count
         if not metric:
             return {}
-        quick = self._score(metric, done, config.eval_samples, metric.reals_for(config.eval_samples, images))
+        quick = self.quick_score(done)
         on_target = config.target_score is not None and quick["score"] <= config.target_score
         if config.full_score == "off" or not (last or on_target):
             return quick

@@ -15,7 +15,7 @@ from relfast.runs import files
 from relfast.runs.checkpoints import Progress, Save
 from relfast.runs.folder import RunFolder
 from relfast.runs.log import Line
-from relfast.training import accelerate
+from relfast.training import accelerate, fine_tuning
 from relfast.training.loop import Loop
 from relfast.training.plan import Plan
 from relfast.training.recorder import Recorder
@@ -43,10 +43,7 @@ def _claim(plan: Plan, folder: RunFolder, step: Step, held: contextlib.ExitStack
     }:
         raise UserError(f"the checkpoint in {folder.path} does not fit the networks in its config.json")
     folder.write(plan.config, plan.images.fingerprint)
-    for partial in [
-        *folder.checkpoints.path.glob(f"*{files.PARTIAL}"),
-        *folder.samples.glob(f"*{files.PARTIAL}"),
-    ]:
+    for partial in folder.path.glob(f"*/{'[0-9]' * 7}.*{files.PARTIAL}"):
         partial.unlink()
     for path in save.damaged if save else ():
         # Under its own name it would count as the newest, and a good one would be pruned for it.
@@ -55,17 +52,13 @@ def _claim(plan: Plan, folder: RunFolder, step: Step, held: contextlib.ExitStack
     return save
 
 
-def _other_runs_save(path: str) -> Save:
-    if save := RunFolder(Path(path)).checkpoints.load():
-        return save
-    raise UserError(f"--init-from {path}: that run has no checkpoint")
-
-
 def _restore(plan: Plan, folder: RunFolder, step: Step, held: contextlib.ExitStack) -> Progress:
     """Only the first rank reads, so the machines need not share a disk."""
     source = plan.config.init_from
     if source and step.world.from_first(lambda: not folder.checkpoints.newest_first()):
-        step.start_from(step.world.from_first(lambda: _other_runs_save(source)).state)
+        origin = step.world.from_first(lambda: fine_tuning.read(Path(source)))
+        classes = list(plan.images.classes)
+        step.start_from(fine_tuning.starting_weights(origin, plan.config, classes, step.state()))
     if save := step.world.from_first(lambda: _claim(plan, folder, step, held)):
         step.load(save.state)
         return save.progress
