@@ -58,7 +58,7 @@ class Recipe(Architecture):
     init_from: str | None = setting(None, "start from this run's networks")
     seed: int = setting(1, "decides the first weights, the noise and the order of the data", 0, 2**32 - 1)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
-        "auto", "auto is bf16 where the hardware has it"
+        "auto", "auto is bf16 where the hardware has it, else fp16 on tensor cores"
     )
     metric: str = setting("auto", "auto, fid, swd, fd:<timm model> or none")
     eval_samples: int = setting(1024, "generated images behind a score during training", 2, 1_000_000)

@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -49,7 +50,7 @@ def _own_size(source: Source) -> Size:
     return Size(*(max(SMALLEST, round(side * shrink)) for side in source.size))
 
 
-def _sets(args: argparse.Namespace) -> tuple[Reals, Fakes]:
+def _sets(args: argparse.Namespace, device: torch.device) -> tuple[Reals, Fakes]:
     """The reals are brought to the fakes' size, as they were for training."""
     fake_path, real_path = Path(args.second or args.first).expanduser(), Path(args.first).expanduser()
     if args.second and args.data:
@@ -59,7 +60,7 @@ def _sets(args: argparse.Namespace) -> tuple[Reals, Fakes]:
     source = open_source(args.first) if args.second and not statistics.is_statistics(real_path) else None
     fakes: Fakes
     if not args.second or _is_run(fake_path):
-        fakes = Generated(load_generator(fake_path, str(hardware.choose_device(args.device))), args.seed)
+        fakes = Generated(load_generator(fake_path, str(device)), args.seed)
         size, channels = fakes.sampler.architecture.size, fakes.sampler.architecture.channels
         if args.size not in (None, size):
             raise UserError(f"--size is for two sets of images. This generator draws {size}")
@@ -127,10 +128,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         config = RunFolder.existing(Path(args.first).expanduser())[1].config
         if names == ["auto"] and config.metric != "none" and not (weights and config.metric == "swd"):
             names, weights = [config.metric], weights or config.metric_weights
-    device = hardware.choose_device(args.device)
+    device = hardware.choose_device(args.device, or_cpu=True)
     hardware.prepare(device)
     comparison = Comparison(list(dict.fromkeys(names)), device, weights)
-    results = comparison.results(*_sets(args), args.samples)
+    results = comparison.results(*_sets(args, device), args.samples)
     if args.json:
         print(*map(json.dumps, results), sep="\n")
     else:

@@ -158,7 +158,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     if args.seeds and args.count is not None:
         raise UserError("--seeds gives one picture for each seed, so it takes no --count")
-    sampler = load_generator(args.run, str(hardware.choose_device(args.device)))
+    sampler = load_generator(args.run, str(hardware.choose_device(args.device, or_cpu=True)))
     name, draw, usual, tiles_each, suffixes = "grid", _grid, 64, 1, _STILL
     if args.interpolate:
         tiles_each = _FRAMES_BETWEEN * (1 if args.seeds else _STOPS)

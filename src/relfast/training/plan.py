@@ -47,7 +47,8 @@ def _checked(flags: Mapping[str, Any]) -> dict[str, Any]:
     for name in given.keys() & {"init_from", "metric_weights"}:
         given[name] = str(Path(given[name]).expanduser().absolute())
     presets.check_name(given.get("preset", "fast"))
-    hardware.choose_device(given.get("device", "auto"))
+    if "device" in given:
+        hardware.choose_device(given["device"])
     return given
 
 
