@@ -131,6 +131,13 @@ def test_every_command_names_a_card_that_torch_cannot_use_and_the_remedy(
     assert hardware.choose_device("cpu").type == "cpu"
 
 
+def test_a_torch_with_no_build_for_cuda_12_gives_way_to_the_last_that_had_one(machine, monkeypatch):
+    machine(T4, driver=12040)
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.15.0+cu132"))
+    monkeypatch.setattr(cards, "version", lambda name: "99.0")
+    assert "torch==2.14.1+cu126 torchvision==0.29.1+cu126" in cards.problem()
+
+
 def test_work_that_a_cpu_can_do_goes_on_there_with_one_line(machine, caplog):
     machine(T4, driver=12040)
     assert hardware.choose_device("auto", or_cpu=True).type == "cpu"

@@ -30,6 +30,7 @@ class _Build(NamedTuple):
 
 # Every torch from 2.11 to 2.14 comes in these two builds. The limits are compute capabilities.
 _BUILDS = [_Build("cu130", 13, (7, 5), (12, 9)), _Build("cu126", 12, (5, 0), (9, 0))]
+_LAST_FOR_CUDA_12 = {"torch": "2.14.1", "torchvision": "0.29.1"}
 
 
 def usable() -> int:
@@ -82,8 +83,11 @@ def _remedy(card: Card) -> str:
         return "https://pytorch.org/get-started/locally/ shows whether another torch supports it"
     for build in builds:
         if build.cuda <= card.cuda[0]:
+            versions = {name: version(name).split("+")[0] for name in ("torch", "torchvision")}
+            if build.cuda == 12 and torch.__version__ >= "2.15":
+                versions = _LAST_FOR_CUDA_12
             # Without the tag, pip would take the installed build for the one that was asked for.
-            pins = [f"{name}=={version(name).split('+')[0]}+{build.tag}" for name in ("torch", "torchvision")]
+            pins = [f"{name}=={number}+{build.tag}" for name, number in versions.items()]
             return (
                 f"Run: pip install {' '.join(pins)} --index-url https://download.pytorch.org/whl/{build.tag}"
             )

@@ -54,7 +54,7 @@ def run(device: torch.device) -> tuple[dict[str, str], bool]:
     rows = {"checked": f"{device}: {config.loss}, {_SIZE}, batch {config.batch_size}, Adam"}
     why_not_tried = {
         accelerate.KERNELS: extension.problem(device.type),
-        accelerate.COMPILER: "it lacks a compiler, or Triton for this card",
+        accelerate.COMPILER: "a compiler that it needs is missing",
         accelerate.GRAPH: "that is for GPUs",
     }
     for level, reason in why_not_tried.items():
