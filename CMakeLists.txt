@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(relfast LANGUAGES NONE)
 
 set(TORCH_ROOT "" CACHE PATH "The folder of the torch package")
+set(DEVICE "cpu" CACHE STRING "The library to build: cpu or cuda")
 
 function(add_kernels name source)
   add_library(${name} SHARED ${source})
@@ -23,34 +24,27 @@ function(add_kernels name source)
   install(TARGETS ${name} LIBRARY DESTINATION . RUNTIME DESTINATION .)
 endfunction()
 
-# A missing compiler leaves its library out, and the reference serves. A compile error is still an error.
-include(CheckLanguage)
-check_language(CXX)
-if(CMAKE_CXX_COMPILER)
+# setup.py builds each library by itself, so that it can leave out one that fails.
+if(DEVICE STREQUAL "cpu")
   enable_language(CXX)
   add_kernels(relfast_cpu csrc/cpu.cpp)
   if(NOT MSVC)
     # These let the loops vectorise. Unlike -ffast-math, they keep NaN and infinity.
     target_compile_options(relfast_cpu PRIVATE -Wall -fopenmp-simd -fno-trapping-math -fno-math-errno)
   endif()
-  check_language(CUDA)
-endif()
-
-if(CMAKE_CUDA_COMPILER)
-  if(NOT DEFINED ENV{CUDAARCHS})
-    # Turing to Hopper as machine code, and PTX for whatever is newer.
-    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90 CACHE STRING "")
-  endif()
+  set(tools "\"C++ compiler\": \"${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}\"")
+else()
   enable_language(CUDA)
+  if(NOT DEFINED ENV{CUDAARCHS})
+    # Up to Hopper as machine code, and PTX for whatever is newer. CUDA 13 has dropped Pascal and Volta.
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+    if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13)
+      list(PREPEND CMAKE_CUDA_ARCHITECTURES 60-real 70-real)
+    endif()
+  endif()
   add_kernels(relfast_cuda csrc/cuda.cu torch_cuda)
   target_compile_definitions(relfast_cuda PRIVATE USE_CUDA)
   target_compile_options(relfast_cuda PRIVATE --expt-relaxed-constexpr)
+  set(tools "\"nvcc\": \"${CMAKE_CUDA_COMPILER_VERSION}\", \"CUDA architectures\": \"${CMAKE_CUDA_ARCHITECTURES}\"")
 endif()
-
-string(STRIP "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}" compiler)
-file(WRITE ${CMAKE_BINARY_DIR}/build.json "{
-  \"C++ compiler\": \"${compiler}\",
-  \"nvcc\": \"${CMAKE_CUDA_COMPILER_VERSION}\",
-  \"CUDA architectures\": \"${CMAKE_CUDA_ARCHITECTURES}\"
-}\n")
-install(FILES ${CMAKE_BINARY_DIR}/build.json DESTINATION .)
+file(WRITE ${CMAKE_BINARY_DIR}/tools.json "{${tools}}")
