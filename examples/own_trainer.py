@@ -26,10 +26,9 @@ def train(steps: int = 2000, batch: int = 128) -> Tensor:
     for _ in range(steps):
         real, fake = ring(batch), generator(torch.randn(batch, 8))
 
-        loss = relfast.discriminator_loss(critic(real), critic(fake.detach()), "rasgan")
-        loss = loss + 0.05 * relfast.gradient_penalty(critic, real, fake, kind="r1r2")
+        out = relfast.critic_loss(critic, real, fake, "rasgan-r1r2", penalty_weight=0.1)
         critic_adam.zero_grad()
-        loss.backward()
+        out.total.backward()
         critic_adam.step()
 
         loss = relfast.generator_loss(critic(real), critic(fake), "rasgan")

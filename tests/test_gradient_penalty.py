@@ -2,7 +2,6 @@
 
 import copy
 import threading
-import warnings
 
 import pytest
 import torch
@@ -10,110 +9,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
 
 import relfast
-from benchmarks import foreign_critics
 from relfast import reference, twice
+from tests.critics import CRITICS, IMAGES, around, setup
 from tests.helpers import assert_near
-
-
-class Around(nn.Module):
-    """`function(self, x)` between two convolutions."""
-
-    def __init__(self, function, *layers):
-        super().__init__()
-        self.first, self.middle, self.last = (
-            nn.Conv2d(3, 4, 3, padding=1),
-            nn.Conv2d(4, 4, 3, 1, 1),
-            nn.Conv2d(4, 1, 3),
-        )
-        self.layers, self.function = nn.Sequential(*layers), function
-
-    def forward(self, x):
-        return self.last(F.leaky_relu(self.function(self, self.first(x)), 0.2))
-
-
-def around(*layers):
-    return Around(lambda self, x: self.layers(x), *layers)
-
-
-class Reverse(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -3 * gradient
-
-
-def hooked(self, x):
-    x = self.middle(x)
-    x.register_hook(lambda gradient: None if gradient is None else 2 * gradient)
-    return x
-
-
-def written_through_a_view(self, x):
-    x = self.middle(x)
-    x[:, :2].relu_()
-    return x
-
-
-def scripted():
-    with warnings.catch_warnings(action="ignore"):
-        return torch.jit.script(nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh(), nn.Conv2d(4, 1, 3), nn.ReLU()))
-
-
-def partly_frozen():
-    critic = around(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU())
-    critic.last.requires_grad_(False)
-    critic.layers[1].requires_grad_(False)
-    return critic
-
-
-IMAGES = (3, 3, 8, 8)
-CRITICS = {
-    "residual": (lambda: foreign_critics.residual(2), IMAGES),
-    "u-net": (lambda: foreign_critics.UNet(2), IMAGES),
-    "waveform": (lambda: foreign_critics.waveform(4), (2, 1, 64)),
-    "smooth": (lambda: foreign_critics.smooth(6), (5, 6)),
-    "vectors": (
-        lambda: nn.Sequential(nn.Linear(6, 7), nn.BatchNorm1d(7), nn.ReLU(), nn.Linear(7, 1)),
-        (5, 6),
-    ),
-    "video": (
-        lambda: nn.Sequential(nn.Conv3d(1, 2, 2), nn.ReLU(), nn.AvgPool3d(2), nn.Conv3d(2, 1, 1)),
-        (2, 1, 5, 5, 5),
-    ),
-    "batch norm": (lambda: around(nn.BatchNorm2d(4), nn.Tanh(), nn.BatchNorm2d(4, affine=False)), IMAGES),
-    "batch norm in eval mode": (lambda: around(nn.BatchNorm2d(4)).eval(), IMAGES),
-    "instance norm": (lambda: around(nn.InstanceNorm2d(4, affine=True)), IMAGES),
-    "transposed, dilated": (
-        lambda: around(nn.ConvTranspose2d(4, 4, 3, 2, 1, 1, groups=2, dilation=2)),
-        IMAGES,
-    ),
-    "pools, pads": (lambda: around(nn.ReplicationPad2d(1), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(3)), IMAGES),
-    "reflecting": (lambda: around(nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect"), nn.PReLU()), IMAGES),
-    "negative leak": (lambda: around(nn.LeakyReLU(-0.5)), IMAGES),
-    "dropout": (lambda: around(nn.Dropout(0.3)), IMAGES),
-    "square": (lambda: Around(lambda self, x: x * self.middle(x)), IMAGES),
-    "shared weights": (lambda: Around(lambda self, x: self.middle(self.middle(x).relu())), IMAGES),
-    "batch deviation": (lambda: Around(lambda self, x: x + x.std(0)), IMAGES),
-    "weights from the input": (
-        lambda: Around(lambda self, x: F.conv2d(x, self.middle.weight * x.mean())),
-        IMAGES,
-    ),
-    "custom backward": (lambda: Around(lambda self, x: Reverse.apply(self.middle(x))), IMAGES),
-    "tensor hook": (lambda: Around(hooked), IMAGES),
-    "in-place view": (lambda: Around(written_through_a_view), IMAGES),
-    "checkpointed": (
-        lambda: Around(lambda s, x: checkpoint(lambda y: s.middle(y).relu(), x, use_reentrant=False)),
-        IMAGES,
-    ),
-    "torchscript": (scripted, IMAGES),
-    "partly frozen": (partly_frozen, IMAGES),
-}
 
 
 def penalty_and_gradients(ops, critic, real, fake, kind, scale=-1.7, **options):
@@ -123,12 +23,7 @@ def penalty_and_gradients(ops, critic, real, fake, kind, scale=-1.7, **options):
     return penalty.detach(), *torch.autograd.grad(penalty * scale, parameters, materialize_grads=True)
 
 
-def setup(name, device="cpu", dtype=torch.float64):
-    make, shape = CRITICS[name]
-    return make().to(device, dtype), *torch.randn(2, *shape, dtype=dtype, device=device)
-
-
-@pytest.mark.parametrize("kind", ["gp", "r1", "r1r2"])
+@pytest.mark.parametrize("kind", ["gp", "r2", "r1r2"])
 @pytest.mark.parametrize("name", CRITICS)
 def test_any_critic_gets_autograds_gradients_and_buffers(device, name, kind):
     critic, real, fake = setup(name, device)
@@ -279,7 +174,7 @@ def test_a_float16_loss_scale_does_not_leak_into_the_penalty(device):
         (lambda x: x.detach(), torch.ones(2, 3), "gp", "no gradient"),
         (torch.sum, None, "gp", "needs fake samples"),
         (torch.sum, torch.ones(1, 3), "gp", r"real is \[2, 3\] and fake is \[1, 3\]"),
-        (torch.sum, torch.ones(2, 3), "r2", "unknown penalty"),
+        (torch.sum, torch.ones(2, 3), "r3", "unknown penalty"),
     ],
 )
 def test_bad_arguments_are_refused_with_the_cause(critic, fake, kind, message):

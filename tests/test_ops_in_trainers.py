@@ -16,6 +16,8 @@ import relfast
 from benchmarks.stock import graphed
 from relfast import reference
 from relfast.ops import extension
+from tests.critics import setup
+from tests.test_accelerate import Trace
 from tests.test_losses import value_and_gradients
 
 
@@ -24,9 +26,16 @@ def small_critic():
     return nn.Sequential(nn.Conv2d(3, 4, 3), nn.LeakyReLU(0.2), nn.Conv2d(4, 1, 4), nn.Flatten())
 
 
-def critic_loss(ops, critic, real, fake, **options):
+def in_two_calls(ops, critic, real, fake, **options):
     loss = ops.discriminator_loss(critic(real), critic(fake), "rasgan", **options)
     return loss + 10 * ops.gradient_penalty(critic, real, fake, kind="r1r2")
+
+
+def in_one_call(ops, critic, real, fake, **options):
+    return ops.critic_loss(critic, real, fake, "rasgan-r1r2", penalty_weight=20, **options).total
+
+
+WAYS = pytest.mark.parametrize("way", [in_two_calls, in_one_call])
 
 
 def gradients(loss, critic):
@@ -46,27 +55,40 @@ def test_the_losses_and_the_norm_penalty_compile_as_one_graph(device):
 
 
 @pytest.mark.parametrize("compiled", ["critic", "step", "both"])
-def test_the_penalty_keeps_its_gradient_under_the_compiler(device, compiled):
+@WAYS
+def test_the_penalty_keeps_its_gradient_under_the_compiler(device, compiled, way):
     critic, (real, fake) = (
         small_critic().to(device).double(),
         torch.randn(2, 4, 3, 6, 6, device=device).double(),
     )
-    expected = gradients(critic_loss(reference, critic, real, fake), critic)
+    expected = gradients(in_two_calls(reference, critic, real, fake), critic)
     torch.compiler.reset()
     wrapped = critic if compiled == "step" else torch.compile(critic, backend="aot_eager")
-    step = critic_loss if compiled == "critic" else torch.compile(critic_loss, backend="aot_eager")
+    step = way if compiled == "critic" else torch.compile(way, backend="aot_eager")
     for _ in range(2):
         torch.testing.assert_close(gradients(step(relfast, wrapped, real, fake), critic), expected)
 
 
 @pytest.mark.cuda
-def test_a_replayed_graph_follows_its_inputs():
+@WAYS
+def test_a_replayed_graph_follows_its_inputs(way):
     critic, images = small_critic().cuda().double(), torch.randn(2, 4, 3, 6, 6, device="cuda").double()
     results = []
-    replay = graphed(lambda: results.append(gradients(critic_loss(relfast, critic, *images), critic)))
+    replay = graphed(lambda: results.append(gradients(way(relfast, critic, *images), critic)))
     images.normal_()
     replay()
-    torch.testing.assert_close(results[-1], gradients(critic_loss(reference, critic, *images), critic))
+    torch.testing.assert_close(results[-1], gradients(in_two_calls(reference, critic, *images), critic))
+
+
+@pytest.mark.parametrize("name", ["residual", "scales", "vgg", "minibatch deviation"])
+@pytest.mark.parametrize("loss", ["rasgan-r1r2", "tprls-gp"])
+def test_the_update_reads_nothing_from_the_device_as_a_cuda_graph_needs(name, loss):
+    (critic, real, fake), weight = setup(name), torch.tensor(0.3)
+    options = {} if "tprls" in loss else {"mask": torch.ones(len(real), dtype=torch.bool), "per_sample": True}
+    extension.available("cpu")
+    with Trace() as trace:
+        relfast.critic_loss(critic, real, fake, loss, penalty_weight=weight, **options).total.backward()
+    assert trace.host_reads == []
 
 
 def _rank(rank, folder):
@@ -77,8 +99,8 @@ def _rank(rank, folder):
     mine = real.chunk(2)[rank], fake.chunk(2)[rank]
     for _ in range(2):
         critic.zero_grad()
-        critic_loss(relfast, wrapped, *mine, mean=relfast.mean_over_ranks).backward()
-        expected = gradients(critic_loss(reference, whole, real, fake), whole)
+        in_two_calls(relfast, wrapped, *mine, mean=relfast.mean_over_ranks).backward()
+        expected = gradients(in_two_calls(reference, whole, real, fake), whole)
         torch.testing.assert_close([p.grad for p in critic.parameters()], expected)
 
         # A penalty with a backward pass of its own, as in lazy regularisation.
@@ -87,6 +109,25 @@ def _rank(rank, folder):
         penalty = reference.gradient_penalty(whole, real, kind="r1")
         expected = torch.autograd.grad(penalty, list(whole.parameters()), materialize_grads=True)
         torch.testing.assert_close([p.grad for p in critic.parameters()], expected)
+
+    for unused in (False, True):
+        wrapped = nn.parallel.DistributedDataParallel(copy.deepcopy(whole), find_unused_parameters=unused)
+        for _ in range(2):
+            wrapped.zero_grad()
+            with wrapped.no_sync():
+                (in_one_call(relfast, wrapped, *mine, mean=relfast.mean_over_ranks) / 4).backward()
+            (in_one_call(relfast, wrapped, *mine, mean=relfast.mean_over_ranks) * 3 / 4).backward()
+            expected = gradients(in_two_calls(reference, whole, real, fake), whole)
+            torch.testing.assert_close([p.grad for p in wrapped.parameters()], expected)
+
+    # Before each call, DDP writes to the buffers that the call before it saved.
+    whole = nn.Sequential(nn.utils.spectral_norm(nn.Conv2d(3, 3, 1)), nn.BatchNorm2d(3), whole).double()
+    wrapped = nn.parallel.DistributedDataParallel(copy.deepcopy(whole))
+    for _ in range(2):
+        wrapped.zero_grad()
+        in_one_call(relfast, wrapped, real, fake).backward()
+        expected = gradients(in_one_call(reference, whole, real, fake), whole)
+        torch.testing.assert_close([p.grad for p in wrapped.parameters()], expected)
     dist.destroy_process_group()
 
 
@@ -106,7 +147,7 @@ def test_without_its_library_the_reference_serves_and_one_line_says_why(
     for op in ("loss", "norm_penalty"):
         monkeypatch.setattr(extension, op, None)
     critic, images = small_critic(), torch.randn(2, 4, 3, 6, 6)
-    actual, expected = (gradients(critic_loss(ops, critic, *images), critic) for ops in (relfast, reference))
+    actual, expected = (gradients(in_two_calls(ops, critic, *images), critic) for ops in (relfast, reference))
     torch.testing.assert_close(actual, expected)
     (line,) = caplog.messages
     assert cause in line

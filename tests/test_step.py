@@ -142,7 +142,7 @@ def test_custom_functions_train_like_the_loss_that_they_spell():
 
 
 @pytest.mark.parametrize(
-    ("settings", "joined"),
+    ("settings", "one_batch"),
     [
         ({}, True),
         ({"arch": "dcgan", "critic_norm": "none"}, True),
@@ -151,8 +151,8 @@ def test_custom_functions_train_like_the_loss_that_they_spell():
         ({"activation": "tanh"}, False),
     ],
 )
-def test_the_critic_decides_whether_its_batches_share_one_pass(settings, joined):
-    assert tiny_step(**settings).gradients.joined == joined
+def test_the_critic_decides_whether_its_batches_share_one_pass(settings, one_batch):
+    assert tiny_step(**settings).gradients.traits.one_batch == one_batch
 
 
 @pytest.mark.parametrize("settings", [{}, {"loss": "rsgan-r1r2"}, {"critic_norm": "batch"}], ids=str)

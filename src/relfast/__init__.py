@@ -4,17 +4,20 @@ from os import PathLike
 from typing import TYPE_CHECKING
 
 from relfast import reference
+from relfast.critic_update import CriticLoss
 from relfast.names import CustomLoss
 from relfast.ops.losses import discriminator_loss, generator_loss
 from relfast.ops.norm_penalty import gradient_norm_penalty
-from relfast.ops.penalty import gradient_penalty
+from relfast.ops.penalty import critic_loss, gradient_penalty
 from relfast.ops.ranks import mean_over_ranks
 
 if TYPE_CHECKING:
     from relfast.models.sampler import Sampler
 
 __all__ = [
+    "CriticLoss",
     "CustomLoss",
+    "critic_loss",
     "discriminator_loss",
     "generator_loss",
     "gradient_norm_penalty",

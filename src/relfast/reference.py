@@ -8,10 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from relfast import arguments, twice
-from relfast.arguments import Logits, Mean, Pair, Weight
+from relfast import arguments, penalties, twice
+from relfast.arguments import Logits, Mean, Pair, Weight, widen
+from relfast.critic_update import Implementation
 from relfast.errors import UserError
-from relfast.names import PENALTY_TARGETS, CustomLoss, Function, Loss, NamedLoss, resolve
+from relfast.names import PENALTIES, CustomLoss, Function, Loss, NamedLoss, resolve
+from relfast.weighting import UNWEIGHTED, Weighting, for_scales
+
+TPRLS_LIMIT = 0.04  # τ in StyleTTS 2.
 
 
 def softplus(y: Tensor) -> Tensor:
@@ -31,12 +35,6 @@ FAMILIES: dict[str, tuple[Function, Function]] = {
     "fgan-pearson": (lambda y: -y, lambda y: y**2 / 4 + y),
     "fgan-hellinger": (lambda y: torch.expm1(-y), torch.expm1),
     "fgan-tv": (lambda y: -torch.tanh(y) / 2, lambda y: torch.tanh(y) / 2),
-}
-
-MEANS: dict[str, Function] = {
-    "overall": lambda logits: logits.mean(),
-    "detached": lambda logits: logits.detach().mean(),
-    "position": lambda logits: logits.mean(0),
 }
 
 
@@ -59,45 +57,86 @@ def _functions(loss: Loss, labels: Pair | None) -> tuple[Function, Function]:
     return FAMILIES[loss.family]
 
 
-def widen(values: Tensor) -> Tensor:
-    return values if values.dtype in (torch.float32, torch.float64) else values.float()
-
-
 def _log_sigmoid(y: Tensor) -> Tensor:
     # The gradient of logsumexp is NaN where every term is −∞, so such terms take none.
     log = F.logsigmoid(y)
     return torch.where(log.isneginf(), log.detach(), log)
 
 
-def relative(r: Tensor, f: Tensor, form: str, mean: Mean) -> tuple[Tensor, Tensor]:
+def _centre(logits: Tensor, mean: Mean, weighting: Weighting) -> Tensor:
+    if not isinstance(mean, str):
+        return mean(logits)
+    return weighting.centre(
+        logits.detach() if mean == "detached" else logits, 0 if mean == "position" else None
+    )
+
+
+def relative(
+    r: Tensor, f: Tensor, form: str, mean: Mean, weighting: Weighting = UNWEIGHTED
+) -> tuple[Tensor, Tensor]:
     """Each batch of logits as the loss sees it."""
-    r, f = widen(r), widen(f)
+    r, f = weighting.hide(widen(r)), weighting.hide(widen(f))
     if form == "plain":
         return r, f
     if form == "paired":  # (12)
         return r - f, f - r
     if form == "average":  # (19)
-        centre = MEANS[mean] if isinstance(mean, str) else mean
-        return r - centre(f), f - centre(r)
+        return r - _centre(f, mean, weighting), f - _centre(r, mean, weighting)
     # (16): the logit of the mean probability, over all pairs, that one sample beats the other.
     differences = r.reshape(-1, 1) - f.reshape(1, -1)
     wins, losses = _log_sigmoid(differences), _log_sigmoid(-differences)
-    return wins.logsumexp(1) - losses.logsumexp(1), losses.logsumexp(0) - wins.logsumexp(0)
+    of_reals, of_fakes = wins.logsumexp(1) - losses.logsumexp(1), losses.logsumexp(0) - wins.logsumexp(0)
+    return of_reals.view(r.shape), of_fakes.view(f.shape)
 
 
 def objective(
-    r: Tensor, f: Tensor, form: str, functions: Sequence[Function | None], weights: Pair, mean: Mean
+    r: Tensor,
+    f: Tensor,
+    form: str,
+    functions: Sequence[Function | None],
+    weights: Pair,
+    mean: Mean,
+    weighting: Weighting = UNWEIGHTED,
 ) -> Tensor:
     terms = [
-        function(y).mean() * weight if weight != 1 else function(y).mean()
-        for y, function, weight in zip(relative(r, f, form, mean), functions, weights, strict=True)
+        weighting.mean(function(y)) * weight if weight != 1 else weighting.mean(function(y))
+        for y, function, weight in zip(relative(r, f, form, mean, weighting), functions, weights, strict=True)
         if function is not None
     ]
     return terms[0] + terms[1] if len(terms) == 2 else terms[0]
 
 
+def _truncated_pointwise(winner: Tensor, loser: Tensor) -> Tensor:
+    """TPRLS (Li et al., "StyleTTS 2", 2023): the mean square of the shortfalls from the median lead."""
+    winner, loser = widen(winner), widen(loser)
+    median = (winner - loser).median()
+    short = ~(winner >= loser + median)  # A NaN counts, and so is not hidden.
+    shortfalls = torch.where(short, winner - loser - median, 0)
+    return (shortfalls.square().sum() / short.sum().clamp(min=1)).clamp(max=TPRLS_LIMIT)
+
+
 def average(losses: list[Tensor]) -> Tensor:
-    return losses[0] if len(losses) == 1 else torch.stack(losses).mean()
+    return losses[0] if len(losses) == 1 else torch.stack(losses).mean(0)
+
+
+def _scales(
+    real: Logits,
+    fake: Logits,
+    loss: Loss,
+    mean: Mean,
+    mask: Logits | None,
+    weights: Tensor | None,
+    per_sample: bool,
+) -> list[tuple[Tensor, Tensor, Weighting]]:
+    pairs = arguments.scales(real, fake, loss, mean)
+    weightings = for_scales(pairs, *twice.savable((mask, weights)), per_sample)  # type: ignore[call-arg]
+    if loss.form == "median" and weightings[0] is not UNWEIGHTED:
+        raise UserError(
+            "tprls has no term for each sample, so it takes no mask, sample_weights or per_sample"
+        )
+    if mask is not None and (loss.form == "allpairs" or not isinstance(mean, str)):
+        raise UserError("a mask works neither with allpairs nor with a function as the mean")
+    return [(r, f, weighting) for (r, f), weighting in zip(pairs, weightings, strict=True)]
 
 
 def discriminator_loss(
@@ -108,6 +147,9 @@ def discriminator_loss(
     weight: Weight = 1.0,
     mean: Mean = "overall",
     labels: Pair | None = None,
+    mask: Logits | None = None,
+    sample_weights: Tensor | None = None,
+    per_sample: bool = False,
 ) -> Tensor:
     """mean f1(real, relative to fake) + mean f2(fake, relative to real)."""
     spec = resolve(loss)
@@ -115,8 +157,10 @@ def discriminator_loss(
     f1, f2 = _functions(spec, labels)
     # The named paired losses leave out the second term, which equals the first (14).
     functions = (f1, None) if isinstance(spec, NamedLoss) and spec.form == "paired" else (f1, f2)
-    pairs = arguments.scales(real, fake, spec, mean)
-    return average([objective(r, f, spec.form, functions, weights, mean) for r, f in pairs])
+    scales = _scales(real, fake, spec, mean, mask, sample_weights, per_sample)
+    if spec.form == "median":
+        return average([_truncated_pointwise(r, f) * weights[0] for r, f, _ in scales])
+    return average([objective(r, f, spec.form, functions, weights, mean, each) for r, f, each in scales])
 
 
 def generator_loss(
@@ -127,6 +171,9 @@ def generator_loss(
     weight: Weight = 1.0,
     mean: Mean = "overall",
     labels: Pair | None = None,
+    mask: Logits | None = None,
+    sample_weights: Tensor | None = None,
+    per_sample: bool = False,
     saturating: bool = False,
 ) -> Tensor:
     """The critic's loss with the sides swapped or, if saturating, with the sign changed."""
@@ -134,7 +181,8 @@ def generator_loss(
     if saturating:
         if real is None:
             raise UserError("a saturating loss needs the real logits")
-        return -discriminator_loss(real, fake, loss, weight=weight, mean=mean, labels=labels)
+        options: dict[str, Any] = {"mask": mask, "sample_weights": sample_weights, "per_sample": per_sample}
+        return -discriminator_loss(real, fake, loss, weight=weight, mean=mean, labels=labels, **options)
     weights = arguments.check_options(spec, weight, mean, labels)
     f1, f2 = _functions(spec, labels)
     functions: tuple[Function | None, Function | None]
@@ -148,37 +196,19 @@ def generator_loss(
         functions = f2, f1
     if real is None and (spec.form != "plain" or functions[0]):
         raise UserError("this generator loss needs the real logits")
-    pairs = arguments.scales(fake if real is None else real, fake, spec, mean)
-    return average([objective(r, f, spec.form, functions, weights, mean) for r, f in pairs])
+    scales = _scales(fake if real is None else real, fake, spec, mean, mask, sample_weights, per_sample)
+    if spec.form == "median":
+        return average([_truncated_pointwise(f, r) * weights[0] for r, f, _ in scales])
+    return average([objective(r, f, spec.form, functions, weights, mean, each) for r, f, each in scales])
 
 
-def gradient_norm_penalty(gradients: Tensor, target: float = 1.0) -> Tensor:
+def gradient_norm_penalty(gradients: Tensor, target: float = 1.0, *, per_sample: bool = False) -> Tensor:
     """mean (‖g‖ − target)², with the norm over a whole sample."""
     arguments.check_gradients(gradients)
     g = widen(gradients).reshape(len(gradients), -1)
-    if target == 0:  # Squaring the norm would lose the second derivative at g = 0.
-        return g.square().sum(1).mean()
-    return (torch.linalg.vector_norm(g, dim=1) - target).square().mean()
-
-
-def penalised(real: Tensor, fake: Tensor | None, kind: str, mix: Tensor | None = None) -> list[Tensor]:
-    """The batches at which a penalty takes the critic's gradient. `mix` is ε, one for each sample."""
-    arguments.check_images(real, fake, kind)
-    if kind == "r1" or fake is None:
-        return [real]
-    if kind == "r1r2":
-        return [real, fake]
-    if mix is None:
-        mix = torch.rand(len(real), device=real.device)
-    mix = mix.reshape(-1, *[1] * (real.ndim - 1))
-    return [(mix * real + (1 - mix) * fake).to(torch.promote_types(real.dtype, fake.dtype))]
-
-
-def input_gradient(logits: list[Tensor], x: Tensor, create_graph: bool) -> Tensor:
-    """The gradient of the sum of all logits."""
-    with twice.differentiable(x.device):
-        ones = [torch.ones_like(scale) for scale in logits]
-        return torch.autograd.grad(logits, x, ones, create_graph=create_graph)[0]
+    # Squaring the norm would lose the second derivative at g = 0.
+    values = g.square().sum(1) if target == 0 else (torch.linalg.vector_norm(g, dim=1) - target).square()
+    return values if per_sample else values.mean()
 
 
 def gradient_penalty(
@@ -191,12 +221,21 @@ def gradient_penalty(
     kwargs: Mapping[str, Any] | None = None,
 ) -> Tensor:
     """The usual recipe: differentiate the critic's backward pass."""
-    penalties = []
-    for batch in penalised(real, fake, kind):
+    terms = []
+    for batch in penalties.penalised(real, fake, kind):
         x, output = twice.call(critic, batch, args, kwargs)
-        g = input_gradient(arguments.check_critic_output(output), x, twice.wants_graph())
-        penalties.append(gradient_norm_penalty(g, PENALTY_TARGETS[kind]))
-    return sum(penalties[1:], penalties[0])
+        found = twice.by_autograd(
+            [twice.Pass(x, arguments.check_penalised_output(output))], twice.wants_graph()
+        )
+        terms.append(gradient_norm_penalty(found.gradients[0], PENALTIES[kind].target))
+    return sum(terms[1:], terms[0])
+
+
+def _by_autograd(passes: Sequence[twice.Pass], has_loss: bool, exposed: bool) -> twice.InputGradients:
+    return twice.by_autograd(passes, create_graph=True)
+
+
+critic_loss = Implementation(discriminator_loss, gradient_norm_penalty, lambda: _by_autograd).critic_loss
 
 
 def detector(real: Tensor, fake: Tensor) -> dict[str, Tensor]:

@@ -114,17 +114,28 @@ def discriminator_loss(
     weight: Weight = 1.0,
     mean: Mean = "overall",
     labels: Pair | None = None,
+    mask: Logits | None = None,
+    sample_weights: Tensor | None = None,
+    per_sample: bool = False,
 ) -> Tensor:
     """The critic's loss, in float32 or wider, from its logits before any sigmoid.
 
     Args:
-        real, fake: Logits of any shape, or a list with one tensor for each scale. Scales are averaged.
+        real, fake: Logits of any shape, or lists, perhaps nested, of one for each scale. Scales are averaged.
         loss: A name without a penalty, such as "rasgan", or a `CustomLoss`.
         weight: Multiplies the loss. A pair weighs the real and the fake term apart.
         mean: What the average form subtracts: "overall", "detached", "position", or a function of
             the other batch's logits, such as `relfast.mean_over_ranks`.
         labels: The real and fake labels of the sgan and lsgan families, such as (0.9, 0).
+        mask: True for the logits that count: one for every scale, or a list. All means are over those alone.
+        sample_weights: Multiplies each sample's terms.
+        per_sample: Returns a value for each sample. Their mean is the loss.
     """
+    if mask is not None or sample_weights is not None or per_sample:
+        options: dict[str, Any] = {"mask": mask, "sample_weights": sample_weights, "per_sample": per_sample}
+        return reference.discriminator_loss(
+            real, fake, loss, weight=weight, mean=mean, labels=labels, **options
+        )
     if loss in _USUAL and _is_usual(fake, weight, mean, labels) and _is_twin(real, fake):
         return _FusedLoss.apply(real.contiguous(), fake.contiguous(), _USUAL[loss])
     spec = resolve(loss)
@@ -143,12 +154,20 @@ def generator_loss(
     weight: Weight = 1.0,
     mean: Mean = "overall",
     labels: Pair | None = None,
+    mask: Logits | None = None,
+    sample_weights: Tensor | None = None,
+    per_sample: bool = False,
     saturating: bool = False,
 ) -> Tensor:
     """The generator's loss. The arguments are those of `discriminator_loss`.
 
     `real` may be None for a loss in the plain form. `saturating` gives minus the critic's loss.
     """
+    if mask is not None or sample_weights is not None or per_sample:
+        options: dict[str, Any] = {"mask": mask, "sample_weights": sample_weights, "per_sample": per_sample}
+        return reference.generator_loss(
+            real, fake, loss, weight=weight, mean=mean, labels=labels, saturating=saturating, **options
+        )
     if loss in _USUAL and not saturating and _is_usual(fake, weight, mean, labels):
         if loss in _TRIVIAL_GENERATORS and fake.numel() < _TRIVIAL_GENERATORS[loss][0]:
             return _TRIVIAL_GENERATORS[loss][1](fake)

@@ -29,11 +29,14 @@ class _FusedPenalty(torch.autograd.Function):
         return extension.norm_penalty_backward(upstream, norms, values, ctx.target), None
 
 
-def gradient_norm_penalty(gradients: Tensor, target: float = 1.0) -> Tensor:
-    """mean (‖g‖ − target)² over the first dimension, with the norm over all the others."""
+def gradient_norm_penalty(gradients: Tensor, target: float = 1.0, *, per_sample: bool = False) -> Tensor:
+    """mean (‖g‖ − target)² over the first dimension, with the norm over all the others.
+
+    `per_sample` leaves out the mean.
+    """
     arguments.check_gradients(gradients)
-    if not extension.available(gradients.device.type):
-        return reference.gradient_norm_penalty(gradients, target)
+    if per_sample or not extension.available(gradients.device.type):
+        return reference.gradient_norm_penalty(gradients, target, per_sample=per_sample)
     if not gradients.is_contiguous():
         # The order within a sample does not matter, so channels-last needs no copy.
         last = gradients.movedim(1, -1) if gradients.ndim > 2 else gradients

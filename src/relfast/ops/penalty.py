@@ -1,4 +1,4 @@
-"""Gradient penalties for any critic."""
+"""Gradient penalties for any critic: with the loss, or alone."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -6,12 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from relfast import arguments, reference, twice
+from relfast import arguments, penalties, twice
 from relfast.arguments import Logits
-from relfast.names import PENALTY_TARGETS
-from relfast.ops import graph
-from relfast.ops.input_gradient import input_gradient
+from relfast.critic_update import Implementation
+from relfast.names import PENALTIES
+from relfast.ops.graph import Graph
+from relfast.ops.input_gradients import start_differentiating
+from relfast.ops.losses import discriminator_loss
 from relfast.ops.norm_penalty import gradient_norm_penalty
+
+critic_loss = Implementation(discriminator_loss, gradient_norm_penalty, start_differentiating).critic_loss
 
 
 class _ZeroGradients(torch.autograd.Function):
@@ -30,22 +34,29 @@ class _ZeroGradients(torch.autograd.Function):
         return upstream, *map(torch.zeros_like, ctx.parameters)
 
 
+@twice.outside_compiler
 def _penalty(
     critic: Callable[..., Logits],
-    batch: Tensor,
+    batches: list[Tensor],
     target: float,
     args: Sequence[Any],
-    kwargs: Mapping[str, Any],
+    kwargs: Mapping[str, Any] | None,
 ) -> Tensor:
-    x, output = twice.call(critic, batch, args, kwargs)
-    logits = arguments.check_critic_output(output)
-    if not twice.wants_graph():
-        return gradient_norm_penalty(reference.input_gradient(logits, x, create_graph=False), target)
-    penalty = gradient_norm_penalty(input_gradient(logits, x), target)
-    leaves = [node.variable for node in graph.nodes(*logits) if graph.kind(node) == "AccumulateGrad"]
+    differentiate, passes = start_differentiating(), []
+    for batch in batches:
+        x, output = twice.call(critic, batch, args, kwargs)
+        passes.append(twice.Pass(x, arguments.check_penalised_output(output)))
+    wants_graph = twice.wants_graph()
+    found = (
+        differentiate(passes, False, False) if wants_graph else twice.by_autograd(passes, create_graph=False)
+    )
+    terms = [gradient_norm_penalty(gradient, target) for gradient in found.gradients]
+    penalty = sum(terms[1:], terms[0])
+    if not wants_graph:
+        return penalty
     # Zeros for the weight matrices would cost time, and the penalty depends on those anyway.
-    vectors = [leaf for leaf in leaves if leaf is not x and max(leaf.shape, default=1) == leaf.numel()]
-    return _ZeroGradients.apply(penalty, *vectors)
+    leaves = {id(leaf): leaf for x, logits in passes for leaf in Graph(logits, x).leaves}.values()
+    return _ZeroGradients.apply(penalty, *(x for x in leaves if max(x.shape, default=1) == x.numel()))
 
 
 def gradient_penalty(
@@ -63,10 +74,7 @@ def gradient_penalty(
         critic: Called as `critic(x, *args, **kwargs)`, once for each batch. It returns a tensor,
             or a list with one for each scale. The gradient is that of the sum of all its logits.
         real, fake: Batches of samples of any shape. They are detached. "r1" needs no fakes.
-        kind: "gp" is mean (‖g‖ − 1)² between reals and fakes. "r1" is mean ‖g‖² at the reals, and
-            "r1r2" adds the same at the fakes.
+        kind: "gp" is mean (‖g‖ − 1)² between reals and fakes. "r1" is mean ‖g‖² at the reals,
+            "r2" the same at the fakes, and "r1r2" their sum.
     """
-    penalty = torch.compiler.disable(_penalty) if torch.compiler.is_compiling() else _penalty
-    batches = reference.penalised(real, fake, kind)
-    penalties = [penalty(critic, batch, PENALTY_TARGETS[kind], args, kwargs or {}) for batch in batches]
-    return sum(penalties[1:], penalties[0])
+    return _penalty(critic, penalties.penalised(real, fake, kind), PENALTIES[kind].target, args, kwargs)

@@ -9,20 +9,15 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from relfast import reference
 from relfast.config import Recipe
 from relfast.models.layers import latent
-from relfast.names import PENALTY_TARGETS, CustomLoss, resolve
-from relfast.ops.closed_form import ClosedForm, has_closed_form
-from relfast.ops.input_gradient import input_gradient
+from relfast.names import CustomLoss, resolve
+from relfast.ops.critic_pass import CriticPass, examine
 from relfast.ops.losses import discriminator_loss, generator_loss
-from relfast.ops.norm_penalty import gradient_norm_penalty
 from relfast.training.batch import Batch, fakes, reals
 from relfast.world import World
 
 Role = Literal["critic", "generator", "both"]
-# Which of the real, fake and mixed batches each penalty is taken at.
-_PENALISED = {None: range(1, 1), "gp": range(2, 3), "r1": range(1), "r1r2": range(2)}
 
 
 class Factors(NamedTuple):
@@ -63,15 +58,14 @@ class Gradients:
         self._generator_parameters = list(generator.parameters())
         self._critic_parameters = list(critic.parameters())
         like = self._generator_parameters[0]
-        self._dtype, self._world, self._penalised = like.dtype, world, _PENALISED[recipe.penalty]
+        self._dtype, self._world = like.dtype, world
         spec = resolve(loss)
         # A plain generator loss ignores the reals, which saves a pass of the critic.
         self.generator_needs_reals = spec.form != "plain" or (isinstance(spec, CustomLoss) and bool(spec.g1))
 
         probe = like.new_zeros(2, recipe.size.height, recipe.size.width, recipe.channels * recipe.pack)
-        probe = probe.permute(0, 3, 1, 2).requires_grad_()
         labels = like.new_zeros(2, dtype=torch.int64) if recipe.classes else None
-        self.joined = has_closed_form(critic(probe, labels), probe)
+        self.traits = examine(critic, probe.permute(0, 3, 1, 2), [labels])
 
     def _reals(self, batch: Batch) -> Tensor:
         return reals(self._recipe, batch, self._dtype)
@@ -121,78 +115,30 @@ class Gradients:
                 verdict = self.weigh(role, real, logits, factors)
             return Result(verdict, (), torch.autograd.grad(logits, self._generator_parameters, verdict.w_g))
 
-        batches = [self._reals(batch), fake.detach()]
-        if self._recipe.penalty == "gp":
-            batches += reference.penalised(batches[0], batches[1], "gp", batch.mix)
-        way = self._closed_form if self.joined and (self._penalised or role == "both") else self._by_batch
-        result, at_fakes = way(role, batches, batch.labels, factors, verdict)
-        if at_fakes is None:
-            return result
-        return result._replace(generator=torch.autograd.grad(fake, self._generator_parameters, at_fakes))
-
-    def _together(self, images: Tensor, labels: Tensor | None) -> Tensor:
-        return self._critic(images, None if labels is None else labels.repeat(len(images) // len(labels)))
-
-    def _penalty(self, g: Tensor) -> tuple[Tensor, Tensor]:
-        """These samples' share of the penalty, and that again with their share of the mean norm."""
-        share = len(g) / self._recipe.batch_size
-        penalty = gradient_norm_penalty(g, PENALTY_TARGETS[str(self._recipe.penalty)]) * share
-        norms = torch.linalg.vector_norm(g.detach(), dim=(1, 2, 3), dtype=penalty.dtype)
-        return penalty, torch.stack([penalty.detach(), norms.mean() * (share / len(self._penalised))])
-
-    def _closed_form(
-        self,
-        role: Role,
-        batches: list[Tensor],
-        labels: Tensor | None,
-        factors: Factors,
-        verdict: Verdict | None,
-    ) -> tuple[Result, Tensor | None]:
-        """The critic's gradient, and for the role "both" the generator's loss's gradient at the fakes."""
-        n = len(batches[0])
-        images = torch.cat(batches).requires_grad_()
-        logits = self._together(images, labels)
-        verdict = verdict or self.weigh(role, logits[:n], logits[n : 2 * n], factors)
+        forward = CriticPass(
+            self._critic,
+            self._reals(batch),
+            fake,
+            [batch.labels],
+            penalty=self._recipe.penalty,
+            mix=batch.mix,
+            traits=self.traits,
+            one_pass=role == "both",
+        )
+        verdict = verdict or self.weigh(role, forward.real[0], forward.fake[0], factors)
         assert verdict.w_d is not None
-
-        first, last = self._penalised.start * n, self._penalised.stop * n
-        wanted = slice(min(first, n), max(last, 2 * n)) if role == "both" else slice(first, last)
-        backward = ClosedForm(logits, images, verdict.w_d.flatten(), slice(first, last), wanted)
-        g, v, report, at_fakes = backward.input_gradient, None, None, None
-        if self._penalised:
-            penalised = g[first - wanted.start : last - wanted.start].requires_grad_()
-            penalty, report = self._penalty(penalised)
-            (v,) = torch.autograd.grad(penalty, penalised, factors.penalty)
-        if verdict.w_g is not None:
-            # The critic's own pass has given ∂C/∂x at the fakes, so the generator needs no pass of it.
-            at_fakes = (g[n - wanted.start :][:n] * verdict.w_g.view(-1, 1, 1, 1)).to(self._dtype)
-        return Result(verdict, backward.gradients(self._critic_parameters, v), (), report), at_fakes
-
-    def _by_batch(
-        self,
-        role: Role,
-        batches: list[Tensor],
-        labels: Tensor | None,
-        factors: Factors,
-        verdict: Verdict | None,
-    ) -> tuple[Result, Tensor | None]:
-        """The same for any critic. Each batch goes through alone, so batch norm sees its own statistics."""
-        for index in [*self._penalised, *[1] * (role == "both")]:
-            batches[index].requires_grad_()
-        if self.joined:
-            logits = list(self._together(torch.cat(batches), labels).chunk(2))
-        else:
-            logits = [self._critic(x, labels) for x in batches]
-        verdict = verdict or self.weigh(role, logits[0], logits[1], factors)
-        assert verdict.w_d is not None
-
-        outputs, seeds, report, at_fakes = logits[:2], list(verdict.w_d), None, None
-        if verdict.w_g is not None:
-            (at_fakes,) = torch.autograd.grad(logits[1], batches[1], verdict.w_g, retain_graph=True)
-        for index in self._penalised:
-            penalty, share = self._penalty(input_gradient([logits[index]], batches[index]))
-            outputs, seeds = [*outputs, penalty], [*seeds, factors.penalty]
-            report = share if report is None else report + share
-        return Result(
-            verdict, torch.autograd.grad(outputs, self._critic_parameters, seeds), (), report
-        ), at_fakes
+        found = forward.gradients(
+            self._critic_parameters,
+            [verdict.w_d],
+            factors.penalty,
+            None if verdict.w_g is None else [verdict.w_g],
+            share=len(fake) / self._recipe.batch_size,
+        )
+        result = Result(verdict, found.parameters)
+        if found.penalty is not None and found.norm is not None:
+            result = result._replace(penalty=torch.stack([found.penalty, found.norm]))
+        if found.fake is not None:
+            result = result._replace(
+                generator=torch.autograd.grad(fake, self._generator_parameters, found.fake)
+            )
+        return result
