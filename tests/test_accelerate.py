@@ -158,7 +158,7 @@ def test_a_replayed_step_matches_an_eager_one_in_a_runs_own_precision(settings, 
     assert trace.channels_last
     take_step, problems = accelerate.checked(step, compiles)
     assert accelerate.GRAPH in problems
-    assert not any(problems.values())
+    assert not any(problems.values()), problems
     for number in range(260):
         take_step(number)
     assert step.skipped_updates(260) < 20

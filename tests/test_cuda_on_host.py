@@ -55,7 +55,7 @@ def source_for_the_host():
     return source
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def library(tmp_path_factory):
     path = tmp_path_factory.mktemp("cuda_on_host") / "kernels.so"
     command = ["g++", "-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-xc++", "-", "-o", path]
