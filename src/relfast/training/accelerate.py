@@ -94,11 +94,13 @@ def capture(graph: torch.cuda.CUDAGraph, work: Callable[[], object], prepare: Ca
     # cuDNN tries its algorithms, and libraries make their workspaces, on the stream that will capture.
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for number in range(_WARM_UP_CALLS):
-            prepare(number)
-            work()
-    torch.cuda.current_stream().wait_stream(stream)
+    try:
+        with torch.cuda.stream(stream):
+            for number in range(_WARM_UP_CALLS):
+                prepare(number)
+                work()
+    finally:  # Even after a failure, these calls must end before the state is put back.
+        torch.cuda.current_stream().wait_stream(stream)
     # The loaders' threads and NCCL's go on calling CUDA meanwhile. After a failed capture,
     # torch.cuda.graph stays on its stream, so the outer block is what goes back.
     with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
