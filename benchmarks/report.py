@@ -59,11 +59,15 @@ def _cells(result: Result, device: torch.device) -> dict[str, str]:
         cells["peak MB: " + ", ".join(result.peak_bytes)] = ", ".join(
             f"{n / 1e6:.0f}" for n in result.peak_bytes.values()
         )
+        our_peak, *other_peaks = result.peak_bytes.values()
+        cells["peak ratio"] = f"{our_peak / min(other_peaks):.2f}"
     return cells
 
 
 def tables(results: Sequence[Result], device: torch.device) -> str:
     parts = [f"{hardware.describe(device)}, torch {torch.__version__}. × is their time over relfast's."]
+    if any(result.peak_bytes for result in results):
+        parts[0] += " The peak ratio is relfast's memory over the least of theirs."
     for precision in sorted({result.precision for result in results if result.flops}):
         parts.append(f"Matrix products in {precision}: {matrix_rate(device, precision) / 1e9:,.0f} GFLOP/s.")
     for table in dict.fromkeys(result.table for result in results):

@@ -8,6 +8,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks import foreign_critics
+from relfast.ops import cpu_rules, tail
+
+
+def as_if_large(monkeypatch):
+    """These critics are so small that some of the closed forms would be passed over."""
+    monkeypatch.setattr(tail, "FEWEST_PRODUCTS", 0)
+    monkeypatch.setattr(cpu_rules, "FEWEST_ELEMENTS", 0)
 
 
 class Around(nn.Module):

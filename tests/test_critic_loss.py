@@ -18,6 +18,7 @@ from tests.critics import (
     CRITICS,
     Around,
     Pooled,
+    as_if_large,
     assert_equal,
     by_hand,
     gradients,
@@ -44,12 +45,14 @@ def fixed(name):
     return critic.eval(), real, fake
 
 
-@pytest.mark.parametrize("pooled", [False, True], ids=["as it is", "pooled"])
+@pytest.mark.parametrize("pooled", [False, True], ids=["as it is", "pooled, as if large"])
 @pytest.mark.parametrize("kind", ["", "gp", "r1", "r1r2"])
 @pytest.mark.parametrize("name", CRITICS)
-def test_any_critic_gets_autograds_gradients_and_buffers(device, name, kind, pooled):
+def test_any_critic_gets_autograds_gradients_and_buffers(device, name, kind, pooled, monkeypatch):
     critic, real, fake = setup(name, device)
-    critic = Pooled(critic) if pooled else critic
+    if pooled:
+        critic = Pooled(critic)
+        as_if_large(monkeypatch)
     twin = copy.deepcopy(critic)
     torch.manual_seed(1)
     out = update(critic, real, fake, kind)
@@ -123,6 +126,7 @@ def test_a_critic_like_r3gans_costs_four_passes_for_each_batch(autocast):
         ("tensor hook", "layer by layer", "a hook on a tensor or module"),
         ("batch mean", "closed form with two backward passes", "Sub"),
         ("two heads", "closed form with two backward passes", "layers that several outputs share"),
+        ("smooth", "layer by layer", "Gelu"),
         ("frozen backbone", "closed form", None),
         ("scales", "closed form", None),
     ],
@@ -131,6 +135,20 @@ def test_it_says_which_method_it_took_and_what_prevented_a_better_one(name, meth
     critic, real, fake = setup(name)
     out = update(Pooled(critic), real, fake)
     assert (out.method, out.obstacle) == (method, obstacle)
+
+
+@pytest.mark.parametrize(("width", "obstacle"), [(8, "layers too small to gain"), (512, None)])
+def test_linear_layers_get_the_closed_form_where_it_repays_its_cost(width, obstacle):
+    critic = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 1))
+    assert update(critic, *torch.randn(2, 64, width)).obstacle == obstacle
+
+
+def test_the_backward_pass_stays_out_of_a_frozen_backbone():
+    critic, real, fake = setup("frozen backbone")
+    out = update(critic, real, fake, "r1")
+    with Passes() as passes:
+        out.penalty.backward()
+    assert passes.count == 4  # Two tangents, and two weight gradients.
 
 
 @SOME
@@ -318,7 +336,8 @@ def test_autocast_and_a_loss_scale_change_the_gradients_only_by_rounding(device,
         assert_near(actual, expected, 8 * torch.finfo(dtype).eps)
 
 
-def test_a_layer_that_opts_out_of_autocast_stays_in_float32():
+def test_a_layer_that_opts_out_of_autocast_stays_in_float32(monkeypatch):
+    as_if_large(monkeypatch)
     first, last, (real, fake) = nn.Linear(5, 5), nn.Linear(5, 1), torch.randn(2, 4, 5)
 
     def critic(x):
@@ -400,6 +419,7 @@ def test_masks_and_sample_weights_reach_the_loss_and_the_penalty(ops):
         ({"loss": "rsgan-gp", "noise_scale": 0.1}, "no such estimate"),
         ({"args": torch.ones(2)}, r"args=\[labels\]"),
         ({"fake": None}, "fake samples must be a tensor"),
+        ({"critic": torch.flatten, "sample_weights": torch.ones(6)}, "the 2 samples first"),
         ({"mean": "detached"}, "average form"),
         ({"critic": lambda x: {"logits": x}}, "holds a dict.*logits=lambda"),
         ({"critic": lambda x: x.detach()}, "no gradient"),

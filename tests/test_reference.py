@@ -9,6 +9,7 @@ from scipy import integrate, stats
 
 import relfast
 from relfast import reference
+from relfast.config import normal_loss
 from relfast.names import LOSSES
 
 R, F = [2.0, 0.0], [0.0, -1.0]  # The means are 1 and -0.5.
@@ -212,3 +213,79 @@ def test_the_best_critic_attains_both_bounds_wherever_its_zero_is():
     assert found["tv_bound"].item() == pytest.approx(divergence(lambda u: abs(u - 1) / 2), rel=1e-4)
     assert found["true_positive_rate"].item() == pytest.approx(stats.norm.cdf(0.4), rel=1e-4)
     assert found["logit_real"].item() == pytest.approx(0.32 - 11)
+
+
+def tprls_with_numpy(winner, loser):
+    leads = np.sort((winner - loser).detach().numpy(), axis=None)
+    median = leads[(len(leads) - 1) // 2]  # Torch takes the lower of two middle values.
+    return min(np.mean((leads[leads < median] - median) ** 2), 0.04)
+
+
+@pytest.mark.parametrize("ops", [relfast, reference])
+@pytest.mark.parametrize("spread", [1 / 1024, 1])
+def test_tprls_is_the_truncated_mean_square_of_the_shortfalls_from_the_median(ops, spread):
+    real, fake = (torch.randint(-99, 99, (2, 4, 25)).double() * spread).requires_grad_()
+    assert ops.discriminator_loss(real, fake, "tprls").item() == pytest.approx(tprls_with_numpy(real, fake))
+    loss = ops.generator_loss([real, real], [fake, fake], "TPRLS", weight=2)
+    assert loss.item() == pytest.approx(2 * tprls_with_numpy(fake, real))
+    assert torch.autograd.grad(loss, fake)[0].any() == (spread < 1)
+
+
+def test_tprls_is_zero_with_no_shortfall_and_does_not_hide_nan():
+    assert reference.discriminator_loss(torch.ones(4), torch.zeros(4), "tprls") == 0
+    assert reference.discriminator_loss(torch.tensor([1, torch.nan, 2]), torch.zeros(3), "tprls").isnan()
+
+
+def test_the_trainer_refuses_tprls_alone():
+    with pytest.raises(ValueError, match="a term to add to another loss"):
+        normal_loss("tprls-r1")
+
+
+@pytest.mark.parametrize("ops", [relfast, reference])
+@pytest.mark.parametrize("role", ["discriminator_loss", "generator_loss"])
+@pytest.mark.parametrize("name", [name for name in LOSSES if name != "allpairs"])
+def test_a_mask_gives_the_loss_of_the_logits_that_it_keeps(ops, role, name):
+    logits, mask = torch.randn(2, 5, 1, 7), torch.rand(5, 1, 7) < 0.5
+    real, fake = logits.masked_fill(~mask, torch.nan).requires_grad_()
+    actual, expected = (
+        getattr(ops, role)(real, fake, name, mask=mask),
+        getattr(ops, role)(real[mask], fake[mask], name),
+    )
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(torch.autograd.grad(actual, fake), torch.autograd.grad(expected, fake))
+
+
+def test_a_mask_of_samples_lies_along_the_batch_and_may_be_empty():
+    (real, fake), mask = torch.randn(2, 3, 3), torch.tensor([True, False, True])
+    expected = reference.discriminator_loss(real[mask], fake[mask], mean="position")
+    torch.testing.assert_close(relfast.discriminator_loss(real, fake, mean="position", mask=mask), expected)
+    assert relfast.discriminator_loss(real, fake, mask=torch.zeros_like(mask)) == 0
+
+
+@pytest.mark.parametrize("ops", [relfast, reference])
+def test_each_sample_has_a_weight_and_a_value_over_nested_scales(ops):
+    real, weights = [torch.tensor([[1.0, 3], [0, 0]]), [torch.tensor([4.0, -2])]], torch.tensor([1.0, 10])
+    fake = [[torch.zeros(2, 2)], torch.ones(2)]
+    assert ops.discriminator_loss(real, fake, "wgan").item() == -0.5
+    assert ops.discriminator_loss(real, fake, "wgan", per_sample=True).tolist() == [-2.5, 1.5]
+    assert ops.discriminator_loss(real, fake, "wgan", sample_weights=weights).item() == 6.25
+    assert ops.generator_loss(None, fake, "wgan", sample_weights=weights, per_sample=True).tolist() == [
+        -0.5,
+        -5,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("rasgan", {"mask": torch.ones(4, 3)}, "boolean tensor"),
+        ("rasgan", {"mask": torch.ones(3, dtype=torch.bool)}, r"\[3\] does not fit logits of shape \[4, 3\]"),
+        ("rasgan", {"mask": [torch.ones(4, dtype=torch.bool)] * 2}, "2 masks for 1 scales"),
+        ("rasgan", {"sample_weights": torch.ones(4, 1)}, r"shape \[4\]"),
+        ("allpairs", {"mask": torch.ones(4, dtype=torch.bool)}, "allpairs"),
+        ("tprls", {"per_sample": True}, "no term for each sample"),
+    ],
+)
+def test_a_mask_or_weights_that_do_not_fit_are_refused(name, options, message):
+    with pytest.raises(ValueError, match=message):
+        relfast.discriminator_loss(torch.ones(4, 3), torch.ones(4, 3), name, **options)

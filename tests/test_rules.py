@@ -6,12 +6,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import relfast
-from relfast.ops import private, rules
+from relfast import reference
+from relfast.ops import cpu_rules, extension, private, rules
 from relfast.ops.critic_pass import CriticPass, Traits, examine
 from relfast.ops.graph import Graph
-from tests.critics import assert_equal, by_hand, gradients, trained
+from tests.critics import as_if_large, assert_equal, by_hand, gradients, setup, trained
+from tests.helpers import TOLERANCES, assert_near
 
 N = 4  # Also the channels, the height and the width, so that a mistaken dimension raises no error.
 WAVE = torch.arange(float(N**4), dtype=torch.float64).sin().view(N, N, N, N)
@@ -126,6 +129,7 @@ CURVED = {
     "a subtracted bias": lambda x, p: x - p[0],
     "a learnt token": lambda x, p: torch.cat([p[:, :1], x[:, 1:]], 1),
     "complex": lambda x, p: (x * (1 + 2j) * (WAVE + 1j)).real,
+    "a spectrum": lambda x, p: torch.fft.fft(x).abs(),
     "a reciprocal": lambda x, p: WAVE / (x.abs() + 1),
 }
 STAGES = APART | MIXING | CURVED
@@ -201,7 +205,9 @@ def test_warps_and_hard_sigmoids_need_no_second_derivative_from_torch(curved):
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_a_random_composition_gets_autograds_gradients(seed):
+def test_a_random_composition_gets_autograds_gradients(seed, monkeypatch):
+    if seed % 5:
+        as_if_large(monkeypatch)
     draw = random.Random(seed)
     stages = [*APART.values(), *(MIXING.values() if seed % 2 else []), *(CURVED.values() if seed % 3 else [])]
     some = lambda: [index for index in range(6) if draw.random() < 0.2]  # noqa: E731
@@ -221,7 +227,7 @@ def test_the_trainers_two_phases_get_autograds_gradients(name, kind):
     mix = torch.rand(N)
     forward = CriticPass(critic, real, fake, penalty=kind or None, mix=mix, traits=traits, one_pass=True)
     r, f = forward.real[0].detach().requires_grad_(), forward.fake[0].detach().requires_grad_()
-    of_logits = torch.stack(torch.autograd.grad(relfast.reference.discriminator_loss(r, f), (r, f)))
+    of_logits = torch.stack(torch.autograd.grad(reference.discriminator_loss(r, f), (r, f)))
     of_fakes, scale = torch.randn_like(f), torch.tensor(0.7 if kind == "gp" else 0.35, dtype=torch.float64)
     found = forward.gradients(trained(critic), [of_logits], scale, [of_fakes])
     torch.manual_seed(1)
@@ -242,10 +248,74 @@ def test_batches_are_joined_only_if_no_sample_affects_another(stage, expected):
     assert examine(Composition([stage]), WAVE).one_batch == expected
 
 
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("one_batch", [True, False])
+def test_the_two_phases_report_their_share_of_the_penalty_and_the_norm(fused, one_batch, monkeypatch):
+    assert extension.available("cpu")
+    monkeypatch.setattr(extension, "available", lambda _: fused)
+    weight, (real, fake) = torch.tensor([3.0, 4], requires_grad=True), torch.randn(2, 5, 2)
+    forward = CriticPass(
+        lambda x: (x * weight).sum(1), real, fake, penalty="r1r2", traits=Traits(one_batch, False)
+    )
+    found = forward.gradients([weight], [torch.zeros(2, 5)], torch.tensor(2.0), share=0.25)
+    assert [found.penalty.item(), found.norm.item()] == pytest.approx([50 / 4, 5 / 4])
+    assert found.parameters[0].tolist() == pytest.approx([6, 8])
+
+
 def test_a_critic_that_writes_to_its_input_is_given_copies():
     critic, real, fake = lambda x: x.mul_(2).sum(1), torch.ones(2, 3), torch.ones(2, 3)
     forward = CriticPass(critic, real, fake, penalty="r1", traits=examine(critic, real))
     assert [x.sum().item() for x in (*forward.real, *forward.fake, real, fake)] == [12, 12, 6, 6]
+
+
+@pytest.mark.parametrize("name", ["two heads", "frozen backbone", "minibatch deviation", "square"])
+def test_the_two_phases_can_be_traced_for_any_critic(name):
+    critic, real, fake = setup(name)
+    traits = examine(critic, real)
+
+    def update(real, fake, scale):
+        forward = CriticPass(critic, real, fake, penalty="r1r2", traits=traits)
+        r, f = ([y.detach().requires_grad_() for y in side] for side in (forward.real, forward.fake))
+        found = torch.autograd.grad(reference.discriminator_loss(r, f), r + f)
+        of_logits = [torch.stack(pair) for pair in zip(found, found[len(r) :], strict=False)]
+        return forward.gradients(trained(critic), of_logits, scale).parameters
+
+    traced = make_fx(update)(torch.randn_like(real), torch.randn_like(fake), torch.ones_like(real.sum()))
+    with torch.no_grad():
+        actual = traced(real, fake, torch.full_like(real.sum(), 0.35))
+    assert_equal(actual, gradients(by_hand(critic, real, fake, "r1r2", 0.7)[0], critic))
+
+
+def convolution(shape, weight, **options):
+    return shape, weight, lambda x, w: (F.conv1d if x.ndim == 3 else F.conv2d)(x, w, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "weight", "function"),
+    [
+        convolution((2, 8, 64), (4, 4, 41), stride=4, padding=20, groups=2),
+        convolution((2, 8, 67), (6, 4, 4), stride=4, groups=2),
+        convolution((2, 16, 21), (4, 8, 1), stride=2, padding=3, groups=2),
+        convolution((6, 1, 9, 8), (1, 1, 4, 3), stride=2, padding=1),
+        convolution((2, 3, 9, 8), (3, 1, 4, 4), stride=(1, 3), dilation=2, padding=1, groups=3),
+        ((2, 3, 5, 1), (), lambda x, _: F.interpolate(x, scale_factor=2, mode="bilinear")),
+        ((2, 3, 4, 7), (), lambda x, _: F.interpolate(x, (8, 14), mode="bilinear")),
+    ],
+)
+def test_an_operation_that_is_recast_for_the_cpu_stays_the_same(shape, weight, function, dtype, monkeypatch):
+    as_if_large(monkeypatch)
+    x, w = (torch.randn(size).to(dtype).requires_grad_() for size in (shape, weight))
+    y = function(x, w)
+    rule, delta = rules.rule_for(Graph([y], x).outputs[0]), torch.randn_like(y)
+    if shape != (2, 3, 9, 8) or dtype == torch.bfloat16:
+        assert type(rule).__module__ == cpu_rules.__name__
+    wide = function(x.double(), w.double())
+    of_x, of_w = torch.autograd.grad(wide, (x, w), delta.double(), allow_unused=True)
+    assert_near(rule.tangent(w, x), wide, TOLERANCES[dtype])
+    assert_near(rule.input_gradients(delta)[0], of_x, TOLERANCES[dtype])
+    if weight:
+        assert_near(rule.weight_gradient(w, x, delta), of_w, TOLERANCES[dtype])
 
 
 def test_every_rule_is_tried_above():

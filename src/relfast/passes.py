@@ -9,6 +9,7 @@ from torch import Tensor
 
 from relfast import arguments, penalties, twice, weighting
 from relfast.arguments import Logits
+from relfast.errors import UserError
 from relfast.names import MIXED, PENALTIES, REAL
 from relfast.twice import InputGradients, Pass
 from relfast.weighting import Weighting
@@ -73,6 +74,11 @@ class Passes:
         self.for_loss = [call.logits for call in self._calls]
         self._masked = mask is not None
         self._scales = weighting.for_scales(arguments.pairs(*self.for_loss), mask, sample_weights, False)
+        if self._scales[0] is not weighting.UNWEIGHTED and len(self.for_loss[REAL][0]) != len(batches[REAL]):
+            raise UserError(
+                f"a mask or sample_weights needs logits with the {len(batches[REAL])} samples first, "
+                f"not {list(self.for_loss[REAL][0].shape)}"
+            )
 
     def penalise(self, differentiate: Differentiate, exposed: bool) -> InputGradients:
         """Each penalised batch's input gradients or, with noise, each sample's slope along its noise."""

@@ -18,13 +18,12 @@ from relfast.ops import private
 from relfast.ops.graph import Operation
 from relfast.ops.rule import Rule
 from relfast.ops.rules import RULES, Gate, rule_for
+from relfast.ops.tail import Tail
 
 # Autograd's second derivative of these is kept, less the zeros that it sends back.
 _SENDING_ZEROS = ("pool", "reflection", "replication")
-_IMPROVED = {
-    name
-    for name, recorded in private.NODES.items()
-    if RULES[recorded.operation].is_rederived or any(part in recorded.operation for part in _SENDING_ZEROS)
+_AVOIDING_ZEROS = {
+    name for name, rule in RULES.items() if rule is Gate or any(n in name for n in _SENDING_ZEROS)
 }
 
 
@@ -69,23 +68,22 @@ def _improve(rule: Rule, results: tuple[Any, ...], deltas: tuple[Any, ...]) -> t
     return None
 
 
-def input_gradient(
-    operations: Sequence[Operation],
-    outputs: Sequence[Tensor],
-    seeds: Sequence[Tensor],
-    x: Tensor,
-    hooked: bool,
-) -> Tensor:
-    """The gradient of Σ seed · output with respect to `x`, with a graph, through these operations.
+def _gains(operation: Operation, hooked: bool, has_loss: bool) -> bool:
+    name = private.operation_of(operation.edge[0])
+    if name not in _AVOIDING_ZEROS:
+        return name is not None and RULES[name].is_rederived
+    if hooked:  # A hook may not expect None in place of the zeros.
+        return False
+    # Beside a loss's gradient the zeros are only added, which for vectors is quicker than avoiding them.
+    return not has_loss or name == "hardsigmoid" or len(operation.result.shape) > 2
 
-    If the critic is `hooked`, zeros are still sent back, as its hooks may not expect None in their place.
-    """
-    hooks = []
-    for operation in operations:
-        node = operation.edge[0]
-        rule = rule_for(operation) if type(node).__name__ in _IMPROVED else None
-        if rule is not None and not (hooked and (isinstance(rule, Gate) or not rule.is_rederived)):
-            hooks.append(node.register_hook(partial(_improve, rule)))
+
+def input_gradient(
+    tail: Tail, outputs: Sequence[Tensor], seeds: Sequence[Tensor], x: Tensor, has_loss: bool
+) -> Tensor:
+    """The gradient of Σ seed · output with respect to `x`, with a graph, through what precedes the tail."""
+    rules = (rule_for(operation) for operation in tail.head if _gains(operation, tail.is_hooked, has_loss))
+    hooks = [rule.node.register_hook(partial(_improve, rule)) for rule in rules if rule is not None]
     try:
         return torch.autograd.grad(outputs, x, seeds, create_graph=True)[0]
     finally:
@@ -95,6 +93,6 @@ def input_gradient(
 
 def skip_untrained(operations: Sequence[Operation]) -> None:
     """Keeps later backward passes out of what precedes the first weight, such as a frozen backbone."""
-    for operation in operations:
+    for operation in operations[1:]:  # The first only copies the batch.
         if not operation.is_trained:
             operation.edge[0].register_prehook(_nothing)

@@ -161,7 +161,7 @@ class ClosedForm:
         gradients = []
         for source, gradient in zip(rule.operation.inputs, rule.input_gradients(delta), strict=True):
             result = source.result
-            if list(gradient.shape) != result.shape:
+            if gradient.shape != result.shape:
                 gradient = gradient.sum_to_size(result.shape)
             gradients.append(gradient if gradient.dtype is result.dtype else gradient.to(result.dtype))
         return gradients

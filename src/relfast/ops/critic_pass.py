@@ -22,16 +22,12 @@ from relfast.names import FAKE, MIXED, PENALTIES, REAL
 from relfast.ops import private
 from relfast.ops.closed_form import by_row
 from relfast.ops.input_gradients import start_differentiating
-from relfast.ops.norm_penalty import gradient_norm_penalty
+from relfast.ops.norm_penalty import penalty_and_gradient
 from relfast.ops.one_batch import OneBatch
 from relfast.ops.tail import Tail
 
 Critic = Callable[..., Logits]
 Args = Sequence[Tensor | None]  # Each tensor has a row for each sample, as labels do.
-
-
-def _tail(logits: list[Tensor], x: Tensor, start: private.Moment) -> Tail:
-    return Tail(logits, x, start, start.has_later_hooks())
 
 
 class Traits(NamedTuple):
@@ -53,7 +49,7 @@ def examine(critic: Critic, like: Tensor, args: Args = ()) -> Traits:
     logits = arguments.check_penalised_output(critic(given, *args))
     if given.grad_fn is not copied_by:
         return Traits(one_batch=False, writes_input=True)
-    if logits[0].numel() != len(x) or not _tail(logits, x, start).takes_any_rows:
+    if logits[0].numel() != len(x) or not Tail(logits, x, start, "one batch").takes_any_rows:
         return Traits(one_batch=False, writes_input=False)
     # The graph does not show statistics that were taken without a gradient, but the first logit does.
     others = x.detach().clone()
@@ -142,7 +138,7 @@ class CriticPass:
 
         first, last = self._penalised.start * n, self._penalised.stop * n
         wanted = slice(min(first, n), max(last, 2 * n)) if of_fake_logits else slice(first, last)
-        tail = _tail([logits], self._whole.x, self._start)
+        tail = Tail([logits], self._whole.x, self._start, "one batch")
         if not tail.takes_any_rows:
             raise RuntimeError(
                 f"the critic no longer takes one batch, because of {tail.obstacle or tail.mixing}"
@@ -175,7 +171,8 @@ class CriticPass:
             )
         logits, outputs, seeds = [each.logits for each in self._passes], list[Tensor](), list[Tensor]()
         if self._penalised:
-            found = self._differentiate([self._passes[index] for index in self._penalised], True, False)
+            passes = [self._passes[index] for index in self._penalised]
+            found = self._differentiate(passes, MIXED not in self._penalised, False)
             logits[self._penalised.start : self._penalised.stop] = found.logits
             outputs = found.gradients
             seeds, penalty, norm = self._penalty(outputs, penalty_scale, share)
@@ -184,21 +181,16 @@ class CriticPass:
         gradients = torch.autograd.grad(outputs, parameters, seeds, materialize_grads=True)
         return CriticGradients(gradients, at_fakes, penalty, norm)
 
-    @torch.enable_grad()
     def _penalty(
         self, gradients: list[Tensor], scale: Tensor, share: float
     ) -> tuple[list[Tensor], Tensor, Tensor]:
         """The scaled penalty's gradient at each of these input gradients, the penalty, and the mean norm."""
-        leaves = [g.detach().requires_grad_() for g in gradients]
-        terms = [gradient_norm_penalty(g, PENALTIES[str(self._kind)].target) for g in leaves]
         # In one batch, the reals and the fakes of "r1r2" are one mean, where the penalty is the sum of two.
-        penalty = _times(sum(terms[1:], terms[0]), share * len(leaves[0]) / self._size)
-        dimensions = tuple(range(1, leaves[0].ndim))
-        norms = [
-            torch.linalg.vector_norm(g.detach(), dim=dimensions, dtype=penalty.dtype).mean() for g in leaves
-        ]
-        norm = _times(sum(norms[1:], norms[0]), share / len(norms))
-        return list(torch.autograd.grad(penalty, leaves, scale)), penalty.detach(), norm
+        factor, target = share * len(gradients[0]) / self._size, PENALTIES[str(self._kind)].target
+        scale = _times(scale.to(torch.promote_types(gradients[0].dtype, torch.float32)), factor)
+        terms, norms, v = zip(*(penalty_and_gradient(g, target, scale) for g in gradients), strict=True)
+        norm = (norms[0] if len(norms) == 1 else torch.cat(norms)).mean()
+        return list(v), _times(sum(terms[1:], terms[0]), factor), _times(norm, share)
 
 
 def _times(value: Tensor, factor: float) -> Tensor:

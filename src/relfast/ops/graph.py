@@ -2,7 +2,6 @@
 critic was written, and reading it needs no second call of `forward`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -23,11 +22,10 @@ class Operation:
         self.positions: list[int] = []  # Where those stand among all arguments.
         self.constants: list[int] = []  # Where the others stand that need a gradient, such as weights.
         self.is_trained = False  # Whether this operation or one before it has such an argument.
-        self._result: Any = None
+        self._result: private.Result | None = None
 
     @property
-    def result(self) -> Any:
-        """Has the result's `shape`, `dtype` and `device`."""
+    def result(self) -> private.Result:
         if self._result is None:
             self._result = private.result(*self.edge)
         return self._result

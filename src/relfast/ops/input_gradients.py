@@ -124,11 +124,12 @@ def _input_gradients(
 
     Args:
         start: A moment before the critic's first call.
-        has_loss: Whether a loss will be made from these logits. It changes only the method's name.
+        has_loss: Whether a loss will be made from these logits.
         exposed: Whether the caller holds tensors from inside the critic.
     """
-    hooked = start.has_later_hooks()
-    tails = [Tail(each.logits, each.x, start, hooked) for each in passes]
+    tails = [
+        Tail(each.logits, each.x, start, "loss and penalty" if has_loss else "penalty") for each in passes
+    ]
     logits, gradients = [each.logits for each in passes], []
     closed = [index for index, tail in enumerate(tails) if tail.rules]
     with twice.without_autocast(passes[0].x.device):
@@ -151,8 +152,8 @@ def _input_gradients(
                     outputs.append(scale)
                     seeds.append(torch.ones_like(scale))
             with twice.differentiable(each.x.device):  # Checkpointing runs the critic again.
-                gradients.append(by_layer.input_gradient(tail.head, outputs, seeds, each.x, hooked))
-            if not hooked and not exposed:
+                gradients.append(by_layer.input_gradient(tail, outputs, seeds, each.x, has_loss))
+            if not tail.is_hooked and not exposed:
                 by_layer.skip_untrained(tail.head)
     if closed:
         shared.end = private.Moment.now()

@@ -55,8 +55,8 @@ class Convolution(Layer):
     def weight_gradient(self, operand: Tensor, u: Tensor, delta: Tensor) -> Tensor:
         return self._backward(delta, u, operand, (False, True, False))[1]
 
-    def bias_shape(self) -> list[int]:
-        return [1, self.shape[1], *[1] * (len(self.shape) - 2)]
+    def bias_shape(self) -> tuple[int, ...]:
+        return (1, self.shape[1], *[1] * (len(self.shape) - 2))
 
     def second_derivative_inputs(self, delta: Tensor, value: Tensor) -> tuple[Tensor | None, ...]:
         return self.operand(), None if self.weight is None else delta
@@ -142,5 +142,7 @@ class Sum(Rule):
         if len(t) == 2:
             return t[0].add(t[1], alpha=self._factors[1])
         factor = self._factors[self.operation.positions[0]]
-        rows = [len(t[0])] if self.keeps_rows and self.shape else self.shape[:1]
-        return (t[0] if factor == 1 else t[0] * factor).expand(rows + self.shape[1:])
+        if factor == 1 and self.operation.inputs[0].result.shape == self.shape:
+            return t[0]
+        rows = t[0].shape[:1] if self.keeps_rows and self.shape else self.shape[:1]
+        return (t[0] if factor == 1 else t[0] * factor).expand((*rows, *self.shape[1:]))

@@ -37,8 +37,30 @@ def gradient_norm_penalty(gradients: Tensor, target: float = 1.0, *, per_sample:
     arguments.check_gradients(gradients)
     if per_sample or not extension.available(gradients.device.type):
         return reference.gradient_norm_penalty(gradients, target, per_sample=per_sample)
-    if not gradients.is_contiguous():
-        # The order within a sample does not matter, so channels-last needs no copy.
-        last = gradients.movedim(1, -1) if gradients.ndim > 2 else gradients
-        gradients = last if last.is_contiguous() else gradients.contiguous()
-    return _FusedPenalty.apply(gradients, float(target))
+    return _FusedPenalty.apply(_dense(gradients)[0], float(target))
+
+
+def _dense(gradients: Tensor) -> tuple[Tensor, bool]:
+    """The gradients as a contiguous tensor, and whether their channels were moved last for that."""
+    # The order within a sample does not matter, so channels-last needs no copy.
+    if (
+        gradients.ndim > 2
+        and not gradients.is_contiguous()
+        and (last := gradients.movedim(1, -1)).is_contiguous()
+    ):
+        return last, True
+    return gradients.contiguous(), False
+
+
+def penalty_and_gradient(gradients: Tensor, target: float, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """With no graph: the penalty, each sample's norm, and the gradient of the penalty times `scale`."""
+    gradients = gradients.detach()
+    if not extension.available(gradients.device.type):
+        norms = torch.linalg.vector_norm(arguments.widen(gradients).reshape(len(gradients), -1), dim=1)
+        with torch.enable_grad():
+            penalty = reference.gradient_norm_penalty(gradients.requires_grad_(), target)
+        return penalty.detach(), norms, torch.autograd.grad(penalty, gradients, scale)[0]
+    values, moved = _dense(gradients)
+    penalty, norms = extension.norm_penalty(values, target)
+    found = extension.norm_penalty_backward(scale.to(norms.dtype), norms, values, target)
+    return penalty, norms, found.movedim(-1, 1) if moved else found

@@ -120,6 +120,12 @@ def _raw_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
+def operation_of(node: Node) -> str | None:
+    """The quick part of `recording`."""
+    found = NODES.get(type(node).__name__)
+    return None if found is None else found.operation
+
+
 def recording(node: Node) -> Recording | None:
     """None for a node that is unknown, or whose saved tensors may be read only once, as in checkpointing."""
     kind: Any = type(node)
@@ -142,12 +148,20 @@ def _signed(value: Any) -> Any:
 
 
 def settings(node: Node, recorded: Recording) -> list[Any]:
-    return [_signed(getattr(node, name)) for name in recorded.settings]
+    values = [getattr(node, name) for name in recorded.settings]
+    return values if recorded.operation == "convolution" else [_signed(value) for value in values]
 
 
-def result(node: Node, output: int) -> Any:
-    """The shape, dtype and device of one of the operation's results."""
-    return node._input_metadata[output]
+class Result(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+def result(node: Node, output: int) -> Result:
+    """What one of the operation's results was."""
+    found = node._input_metadata[output]
+    return Result(tuple(found.shape), found.dtype, found.device)
 
 
 def operation_name(node: Node) -> str:

@@ -29,7 +29,7 @@ class Rule:
 
     def __init__(self, operation: Operation, recorded: private.Recording) -> None:
         self.operation, self.node, self.name = operation, operation.edge[0], recorded.operation
-        self.shape: list[int] = operation.result.shape
+        self.shape = operation.result.shape
         self.settings, self._tensors = private.settings(self.node, recorded), recorded.tensors
 
     def prepare(self) -> bool:
@@ -62,11 +62,11 @@ class Rule:
         """δ ⊗ u: the weight's gradient, if the layer's input were u."""
         raise NotImplementedError
 
-    def bias_shape(self) -> list[int]:
+    def bias_shape(self) -> tuple[int, ...]:
         """The bias's shape as it is broadcast, with as many dimensions as the result."""
         assert self.bias is not None
         shape = private.result(*self.bias).shape
-        return [1] * (len(self.shape) - len(shape)) + shape
+        return (1,) * (len(self.shape) - len(shape)) + shape
 
     def second_derivative_inputs(self, delta: Tensor, value: Tensor) -> tuple[Tensor | None, ...]:
         """What `second_derivative` needs besides t, where `value` is Jᵀ δ."""

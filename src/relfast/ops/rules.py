@@ -11,6 +11,7 @@ from torch import Tensor
 
 from relfast.ops import private
 from relfast.ops.batch_norm_rule import BatchNorm
+from relfast.ops.cpu_rules import faster_rule
 from relfast.ops.graph import Operation
 from relfast.ops.layer_rules import Convolution, LearntGate, MatrixProduct, Product, Sum
 from relfast.ops.rule import Rule, aten
@@ -57,7 +58,7 @@ class Reshape(Rule):
     """Views, copies and casts. Rows may be split or merged, as when channels are folded into the batch."""
 
     def tangent(self, operand: None, *t: Tensor) -> Tensor:
-        shape = [-1, *self.shape[1:]] if self.shape else []
+        shape = (-1, *self.shape[1:]) if self.shape else ()
         return t[0].reshape(shape).to(self.operation.result.device)
 
 
@@ -222,4 +223,6 @@ def rule_for(operation: Operation) -> Rule | None:
     if recorded is None or operation.result.dtype.is_complex:
         return None
     rule = RULES[recorded.operation](operation, recorded)
+    if rule.name in ("convolution", "upsample_bilinear2d") and (faster := faster_rule(rule)):
+        rule = faster(operation, recorded)
     return rule if 0 not in rule.shape and rule.prepare() else None

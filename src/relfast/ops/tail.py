@@ -1,14 +1,20 @@
 """Decides which of a critic's operations get the closed form. This is the only place that does."""
 
+import math
 from collections.abc import Sequence
+from typing import Literal
 
 from torch import Tensor
 
 from relfast.ops import private
 from relfast.ops.graph import Edge, Graph, Operation, edge_of
-from relfast.ops.layer_rules import Layer
+from relfast.ops.layer_rules import Convolution, Layer, MatrixProduct
 from relfast.ops.rule import Rule
-from relfast.ops.rules import rule_for
+from relfast.ops.rules import RULES, rule_for
+
+Use = Literal["loss and penalty", "penalty", "one batch"]
+# With fewer multiplications than this, not counting a kernel's taps, a tail saves less than its Python costs.
+FEWEST_PRODUCTS = 2**23
 
 
 class Tail:
@@ -24,16 +30,39 @@ class Tail:
         mixing: Why some weights of the tail need the second backward pass.
     """
 
-    def __init__(self, logits: Sequence[Tensor], x: Tensor, start: private.Moment, hooked: bool) -> None:
-        """`start` is a moment before the critic was called. A `hooked` critic has no tail."""
+    def __init__(self, logits: Sequence[Tensor], x: Tensor, start: private.Moment, use: Use) -> None:
+        """`start` is a moment before the critic was called."""
         self.graph, self._start = Graph(logits, x), start
-        self.obstacle: str | None = "a hook on a tensor or module" if hooked else None
+        self.is_hooked = start.has_later_hooks()
+        self.obstacle: str | None = "a hook on a tensor or module" if self.is_hooked else None
         self.mixing: str | None = None
         self.bias_leaves: dict[Edge, list[Tensor]] = {}
-        self.rules = {} if hooked else self._linear_rules()
+        is_wanted = not self.is_hooked and (use == "one batch" or self._is_worthwhile(use))
+        self.rules = self._linear_rules() if is_wanted else {}
         self.entries = self._find_entries(x)
         self.head = [operation for operation in self.graph.operations if operation not in self.rules]
         self.scales = self._find_scales(logits)
+
+    def _is_worthwhile(self, use: Use) -> bool:
+        """A quick look, at the operations' names and shapes alone."""
+        products, has_convolution, excluded, obstacle = 0, False, set(), None
+        for operation in reversed(self.graph.operations):
+            name = None if operation in excluded else private.operation_of(operation.edge[0])
+            if name is None or not RULES[name].is_linear:
+                if obstacle is None and operation.is_trained:
+                    obstacle = private.operation_name(operation.edge[0])
+                excluded.update(operation.inputs)
+            elif RULES[name] in (Convolution, MatrixProduct):
+                has_convolution |= RULES[name] is Convolution
+                channels = operation.inputs[0].result.shape[1 if RULES[name] is Convolution else -1]
+                products += math.prod(operation.result.shape) * channels
+        if obstacle is None:
+            worthwhile = has_convolution or products >= FEWEST_PRODUCTS
+        else:  # The layers before the tail go one by one, and for a penalty alone that way is as good.
+            worthwhile = use == "loss and penalty" and products >= FEWEST_PRODUCTS
+        if not worthwhile:
+            self.obstacle = obstacle or "layers too small to gain"
+        return worthwhile
 
     def _linear_rules(self) -> dict[Operation, Rule]:
         rules, excluded = {}, set()
