@@ -18,6 +18,13 @@ class Result(NamedTuple):
     flops: int | None = None
     precision: str = "fp32"
     peak_bytes: dict[str, int] | None = None
+    summary: tuple[str, str] | None = None  # Its row and column in the table that docs/speed.md shows.
+
+    @property
+    def peak_ratio(self) -> float:
+        assert self.peak_bytes
+        ours, *others = self.peak_bytes.values()
+        return ours / min(others)
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -59,9 +66,23 @@ def _cells(result: Result, device: torch.device) -> dict[str, str]:
         cells["peak MB: " + ", ".join(result.peak_bytes)] = ", ".join(
             f"{n / 1e6:.0f}" for n in result.peak_bytes.values()
         )
-        our_peak, *other_peaks = result.peak_bytes.values()
-        cells["peak ratio"] = f"{our_peak / min(other_peaks):.2f}"
+        cells["peak ratio"] = f"{result.peak_ratio:.2f}"
     return cells
+
+
+def _summary(results: Sequence[Result]) -> str:
+    """Each cell is the ratio to the first rival."""
+    rows: dict[str, dict[str, Result]] = {}
+    for result in results:
+        if result.summary:
+            rows.setdefault(result.summary[0], {})[result.summary[1]] = result
+    columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+    lines = []
+    for name, row in rows.items():
+        times = {column: list(result.seconds.values()) for column, result in row.items()}
+        ratios = [f"{times[c][1] / times[c][0]:.2f}" if c in times else "" for c in columns]
+        lines.append([name, *ratios, f"{max(result.peak_ratio for result in row.values()):.2f}"])
+    return markdown(["Critic", *columns, "Highest peak ratio"], lines)
 
 
 def tables(results: Sequence[Result], device: torch.device) -> str:
@@ -74,4 +95,6 @@ def tables(results: Sequence[Result], device: torch.device) -> str:
         rows = [_cells(result, device) for result in results if result.table == table]
         header = list(dict.fromkeys(name for row in rows for name in row))
         parts += [f"{table}:", markdown(header, ([row.get(name, "") for name in header] for row in rows))]
+    if any(result.summary for result in results):
+        parts += ["The critic's whole update, × autograd:", _summary(results)]
     return "\n\n".join(parts)

@@ -86,5 +86,6 @@ def test_critic_loss(race, device, kind, name, size, precision):
     makers = {key: lambda w=way: update(w, name, size, kind, precision, device) for key, way in ways.items()}
     peaks = {key: peak_bytes(make, device) for key, make in makers.items()}
     contestants = {key: make() for key, make in makers.items()}
-    case = f"{name}, {size}, {precision}"
-    race(f"critic_loss with rsgan-{kind}", case, contestants, 2 if size == "large" else 1, peak_bytes=peaks)
+    facts = {"peak_bytes": peaks, "summary": (f"{name}, {size}", f"`-{kind}` {precision}")}
+    case, seconds = f"{name}, {size}, {precision}", 2 if size == "large" else 1
+    race(f"critic_loss with rsgan-{kind}", case, contestants, seconds, **facts)

@@ -52,6 +52,14 @@ APART = {
     ),
     "linear": lambda x, p: F.linear(x, p[0, 0], p[1, 1, 1]),
     "matrix": lambda x, p: x @ p[0, 0],
+    "vector": lambda x, p: x + (x @ p[0, 0, 0])[..., None],
+    "einsum": lambda x, p: x + torch.einsum("nchw,nchw->n", p, x).view(-1, 1, 1, 1) / 9,
+    "global pool": lambda x, p: x + F.adaptive_avg_pool2d(x.contiguous(memory_format=torch.channels_last), 1),
+    "extremes": lambda x, p: (
+        x.relu().amax((2, -1), True) - x.amin(1, True) + x.max(1)[0][:, None] + x.min(-1, True)[0]
+    ),
+    "roll": lambda x, p: x.roll((1, -1), (1, -2)),
+    "squeezes in place": lambda x, p: (x * 2).unsqueeze_(1).squeeze_(1).unsqueeze_(2).squeeze_(),
     "frozen matrix": lambda x, p: x @ WAVE[0, 0],
     "batched matrices": lambda x, p: p[0, 0].expand(len(x), N, N).bmm(x[:, 0]).bmm(p[:, 1])[:, None] + x,
     "gains": lambda x, p: 0.7 * (p[0, :, :1, :1] * x) / 3,
@@ -107,6 +115,11 @@ MIXING = {
     "transposition": lambda x, p: x.transpose(0, 1) + x.flatten(0, 2).t().reshape(x.shape),
     "permutation": lambda x, p: x.permute(1, 0, 2, 3),
     "flip": lambda x, p: x.flip(0),
+    "flat roll": lambda x, p: x.roll(3),
+    "batch extremes": lambda x, p: x + x.amax(0) + x.amin(),
+    "restrided mean": lambda x, p: (
+        x + x.transpose(0, 1).mean((2, 3), True).as_strided_((N, N, 1, 1), (N, 1, N, N))
+    ),
     "rotation": lambda x, p: torch.cat([x[1:], x[:1]]),
     "one sample": lambda x, p: x + x[1],
     "a broadcast sample": lambda x, p: x[:1] * p,
@@ -129,11 +142,12 @@ CURVED = {
     "a subtracted bias": lambda x, p: x - p[0],
     "a learnt token": lambda x, p: torch.cat([p[:, :1], x[:, 1:]], 1),
     "complex": lambda x, p: (x * (1 + 2j) * (WAVE + 1j)).real,
+    "new strides": lambda x, p: x + x.mean((2, 3), True).as_strided((N, N, 1, 1), (1, N, 1, 1)),
     "a spectrum": lambda x, p: torch.fft.fft(x).abs(),
     "a reciprocal": lambda x, p: WAVE / (x.abs() + 1),
 }
 STAGES = APART | MIXING | CURVED
-SIZED = ("batched matrices", "differences", "gather")  # They hold constants for a batch of just N.
+SIZED = ("batched matrices", "einsum", "differences", "gather")  # They hold constants for a batch of just N.
 
 
 class Composition(nn.Module):
@@ -260,6 +274,16 @@ def test_the_two_phases_report_their_share_of_the_penalty_and_the_norm(fused, on
     found = forward.gradients([weight], [torch.zeros(2, 5)], torch.tensor(2.0), share=0.25)
     assert [found.penalty.item(), found.norm.item()] == pytest.approx([50 / 4, 5 / 4])
     assert found.parameters[0].tolist() == pytest.approx([6, 8])
+
+
+def test_a_hook_that_appears_after_the_critic_was_examined_costs_only_speed():
+    critic, (real, fake) = Composition([APART["relu"]]), torch.randn(2, N, N, N, N, dtype=torch.float64)
+    traits = examine(critic, real)
+    critic.first.register_forward_hook(lambda _, __, z: z.register_hook(lambda g: 2 * g) and None)
+    forward = CriticPass(critic, real, fake, penalty="r1", traits=traits)
+    found = forward.gradients(trained(critic), [real.new_zeros(2, N, 1, 1, 1)], real.new_ones(()))
+    assert traits.one_batch
+    assert_equal(found.parameters, gradients(reference.gradient_penalty(critic, real, kind="r1"), critic))
 
 
 def test_a_critic_that_writes_to_its_input_is_given_copies():

@@ -11,6 +11,7 @@ numbers if it is given `mix`, keeps no graph afterwards, and can be traced by `m
 
 import contextlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -58,6 +59,19 @@ def examine(critic: Critic, like: Tensor, args: Args = ()) -> Traits:
     return Traits(one_batch=torch.equal(again.flatten()[0], logits[0].flatten()[0]), writes_input=False)
 
 
+def _call_each(
+    critic: Critic, batches: list[Tensor], args: Args, penalised: range, traits: Traits, one_pass: bool
+) -> list[twice.Pass]:
+    """Each batch goes through alone, so batch norm sees its own statistics."""
+    passes = []
+    for index, x in enumerate(batches):
+        x.requires_grad_(index in penalised or (one_pass and index == FAKE))
+        with twice.differentiable(x.device) if index in penalised else contextlib.nullcontext():
+            output = critic(x.clone() if traits.writes_input else x, *args)
+        passes.append(twice.Pass(x, arguments.flatten(output)))
+    return passes
+
+
 class CriticGradients(NamedTuple):
     parameters: tuple[Tensor, ...]  # Zeros for those that the critic did not use.
     fake: Tensor | None  # The gradient of the generator's loss at the fakes.
@@ -94,21 +108,16 @@ class CriticPass:
         batches = [real.detach(), fake.detach()]
         if penalty and MIXED in self._penalised:
             batches += penalties.penalised(batches[REAL], batches[FAKE], penalty, mix)
+        self._call_each = partial(_call_each, critic, batches, args, self._penalised, traits, one_pass)
         self._whole: twice.Pass | None = None
         if traits.one_batch:
-            self._is_closed = bool(penalty) or one_pass
-            x = torch.cat(batches).requires_grad_(self._is_closed)
+            x = torch.cat(batches).requires_grad_(bool(penalty) or one_pass)
             repeated = (a if a is None else a.repeat(len(batches), *[1] * (a.ndim - 1)) for a in args)
             self._whole = twice.Pass(x, arguments.flatten(critic(x, *repeated)))
             self.real, self.fake = ([part] for part in self._whole.logits[0].split(self._size)[:2])
-            return
-        self._passes = []
-        for index, x in enumerate(batches):
-            x.requires_grad_(index in self._penalised or (one_pass and index == FAKE))
-            with twice.differentiable(x.device) if index in self._penalised else contextlib.nullcontext():
-                output = critic(x.clone() if traits.writes_input else x, *args)
-            self._passes.append(twice.Pass(x, arguments.flatten(output)))
-        self.real, self.fake = self._passes[REAL].logits, self._passes[FAKE].logits
+        else:
+            self._passes = self._call_each()
+            self.real, self.fake = self._passes[REAL].logits, self._passes[FAKE].logits
 
     @torch.enable_grad()
     def gradients(
@@ -132,17 +141,16 @@ class CriticPass:
         if self._whole is None:
             return self._batch_by_batch(parameters, of_logits, penalty_scale, of_fake_logits, share)
         (logits,), w, n = self._whole.logits, of_logits[0].flatten(), self._size
-        if not self._is_closed:
+        if not self._whole.x.requires_grad:
             found = torch.autograd.grad(logits, parameters, w.view_as(logits), materialize_grads=True)
             return CriticGradients(found, None, None, None)
 
         first, last = self._penalised.start * n, self._penalised.stop * n
         wanted = slice(min(first, n), max(last, 2 * n)) if of_fake_logits else slice(first, last)
         tail = Tail([logits], self._whole.x, self._start, "one batch")
-        if not tail.takes_any_rows:
-            raise RuntimeError(
-                f"the critic no longer takes one batch, because of {tail.obstacle or tail.mixing}"
-            )
+        if not tail.takes_any_rows:  # A hook has been registered since, perhaps by another thread.
+            self._passes = self._call_each()
+            return self._batch_by_batch(parameters, of_logits, penalty_scale, of_fake_logits, share)
         with torch.no_grad():
             form = OneBatch(tail, logits, w, slice(first, last), wanted)
             g, at_fakes, v, penalty, norm = form.input_gradient, None, None, None, None
@@ -167,7 +175,7 @@ class CriticPass:
         at_fakes, penalty, norm = None, None, None
         if of_fake_logits:
             (at_fakes,) = torch.autograd.grad(
-                self.fake, self._passes[FAKE].x, of_fake_logits, retain_graph=True
+                self._passes[FAKE].logits, self._passes[FAKE].x, of_fake_logits, retain_graph=True
             )
         logits, outputs, seeds = [each.logits for each in self._passes], list[Tensor](), list[Tensor]()
         if self._penalised:

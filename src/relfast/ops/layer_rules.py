@@ -88,6 +88,20 @@ class MatrixProduct(Layer):
         return delta @ u.mT if self._side else (delta.mT @ u).mT
 
 
+class VectorProduct(Layer):
+    def prepare(self) -> bool:
+        return self._take_arguments() and self._side == 0
+
+    def tangent(self, operand: Tensor, *t: Tensor) -> Tensor:
+        return t[0] @ operand
+
+    def input_gradients(self, delta: Tensor) -> Sequence[Tensor]:
+        return (torch.outer(delta, self.operand()),)
+
+    def weight_gradient(self, operand: Tensor, u: Tensor, delta: Tensor) -> Tensor:
+        return delta @ u
+
+
 class Product(Layer):
     """A gain, a mask, or a class's embedding."""
 

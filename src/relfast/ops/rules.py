@@ -3,6 +3,7 @@
 An operation that is not here, or whose rule does not hold for the way it was called, is left to autograd.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from relfast.ops import private
 from relfast.ops.batch_norm_rule import BatchNorm
 from relfast.ops.cpu_rules import faster_rule
 from relfast.ops.graph import Operation
-from relfast.ops.layer_rules import Convolution, LearntGate, MatrixProduct, Product, Sum
+from relfast.ops.layer_rules import Convolution, LearntGate, MatrixProduct, Product, Sum, VectorProduct
 from relfast.ops.rule import Rule, aten
 
 
@@ -62,12 +63,25 @@ class Reshape(Rule):
         return t[0].reshape(shape).to(self.operation.result.device)
 
 
+class Restride(Reshape):
+    """Global average pooling with channels last: a mean, with new strides for its dimensions of size 1."""
+
+    def prepare(self) -> bool:
+        (strides, offset), source = self.settings, self.operation.inputs[0]
+        is_mean = private.operation_of(source.edge[0]) == "mean" and source.result.shape == self.shape
+        # A mean's result is contiguous, so contiguous strides leave each value where it was.
+        kept = (
+            size == 1 or strides[i] == math.prod(self.shape[i + 1 :]) for i, size in enumerate(self.shape)
+        )
+        return is_mean and not offset and all(kept)
+
+
 class Rearrangement(Rule):
     def prepare(self) -> bool:
         if self.name == "permute":
             self.keeps_rows = self.spares_rows(*self.settings[0][1:])
-        elif self.name == "flip":
-            self.keeps_rows = self.spares_rows(*self.settings[0])
+        elif self.name in ("flip", "roll"):  # With no dimensions, `roll` flattens.
+            self.keeps_rows = bool(self.settings[-1]) and self.spares_rows(*self.settings[-1])
         else:
             self.keeps_rows = self.name == "transpose" and self.spares_rows(*self.settings)
         return super().prepare()
@@ -158,6 +172,22 @@ class Reduction(Rule):
         return super().prepare()
 
 
+class Extreme(Rule):
+    """The largest or smallest value along some dimensions. The node knows where each was."""
+
+    takes_rows = False
+
+    def prepare(self) -> bool:
+        dimensions = self.settings[0]
+        self.settings[0] = dimensions = dimensions if isinstance(dimensions, tuple) else (dimensions,)
+        self.keeps_rows = bool(dimensions) and self.spares_rows(*dimensions)
+        return super().prepare()
+
+    def tangent(self, operand: None, *t: Tensor) -> Tensor:
+        (chosen,) = self.input_gradients(t[0].new_ones(self.shape))
+        return (t[0] * chosen).sum(*self.settings)
+
+
 class Padding(Rule):
     """With any constant. The tangent is padded with zeros."""
 
@@ -194,6 +224,7 @@ class Warp(Rule):
 RULES: dict[str, type[Rule]] = {
     "convolution": Convolution,
     **dict.fromkeys(["addmm", "mm", "bmm"], MatrixProduct),
+    "mv": VectorProduct,
     "mul": Product,
     "div": Quotient,
     **dict.fromkeys(["add", "sub"], Sum),
@@ -201,7 +232,8 @@ RULES: dict[str, type[Rule]] = {
     "prelu": LearntGate,
     "elementwise": Elementwise,
     "reshape": Reshape,
-    **dict.fromkeys(["permute", "transpose", "t", "flip"], Rearrangement),
+    "as_strided": Restride,
+    **dict.fromkeys(["permute", "transpose", "t", "flip", "roll"], Rearrangement),
     **dict.fromkeys(["expand", "repeat"], Broadcast),
     **dict.fromkeys(["slice", "select", "unfold"], Slice),
     **dict.fromkeys(["split", "split_with_sizes", "unbind"], Split),
@@ -209,6 +241,7 @@ RULES: dict[str, type[Rule]] = {
     "gather": Gather,
     "index": Index,
     **dict.fromkeys(["sum", "mean"], Reduction),
+    "extreme": Extreme,
     "constant_pad_nd": Padding,
     **dict.fromkeys(["adaptive_avg_pool2d", "adaptive_avg_pool3d"], AdaptivePool),
     **dict.fromkeys(["max_pool2d", "max_pool3d"], MaxPool),
