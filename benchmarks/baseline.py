@@ -12,10 +12,11 @@ import torch
 
 from benchmarks.flags import planned
 from benchmarks.stock import Stock
-from relfast import command, hardware
+from relfast.cli import command
 from relfast.runs.folder import RunFolder
 from relfast.runs.log import Log
 from relfast.scores.metric import Generated
+from relfast.system import hardware
 
 SAMPLES = "samples.npy"
 STALLED = 0.8  # A run that stays above this share of its first score has not learned.

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks import report
-from relfast import hardware
+from relfast.system import hardware
 
 RESULTS = []
 WARM_UP_ROUNDS = 5

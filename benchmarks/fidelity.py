@@ -16,12 +16,13 @@ import torch_fidelity
 from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
 
 from benchmarks.report import markdown
-from relfast import command, downloads, hardware
+from relfast.cli import command
 from relfast.data.images import Images
+from relfast.data.opening import open_source
 from relfast.data.prepare import prepare
-from relfast.data.sources import open_source
 from relfast.scores import inception
 from relfast.scores.comparison import Comparison
+from relfast.system import downloads, hardware
 
 THEIR_NAMES = {
     "fid": "frechet_inception_distance",

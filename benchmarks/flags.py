@@ -1,8 +1,8 @@
 """Lets a benchmark take relfast.train's flags."""
 
-from relfast import command
-from relfast.config import Config
-from relfast.training import plan
+from relfast.cli import command
+from relfast.recipes.config import Config
+from relfast.runs import plan
 
 
 def planned(*flags: str) -> plan.Plan:

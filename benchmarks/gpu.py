@@ -21,13 +21,14 @@ from torch.utils.benchmark import Timer
 import relfast
 from benchmarks.baseline import MOST_SEEDS, STALLED
 from benchmarks.report import markdown
-from relfast import command, hardware, train
-from relfast.errors import UserError
+from relfast import train
+from relfast.cli import command
 from relfast.plot import first_to_reach
-from relfast.runs import log
+from relfast.runs import log, plan
 from relfast.runs.folder import RunFolder
 from relfast.stock.trainer import Stock
-from relfast.training import plan
+from relfast.system import hardware
+from relfast.system.errors import UserError
 
 _KERNEL_TESTS = ["tests/test_losses.py", "tests/test_norm_penalty.py", "-k", "matches_the_reference"]
 _TINY = ["--generator-width=2", "--critic-width=2", "--eval-samples=16", "--steps=4", "--compile=off"]

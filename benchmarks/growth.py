@@ -14,7 +14,7 @@ import psutil
 from PIL import Image
 
 from benchmarks.report import markdown
-from relfast import command
+from relfast.cli import command
 from relfast.runs import log
 from relfast.runs.curves import save_curves
 

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import torch
 
-from relfast import command
-from relfast.runs import files, log
+from relfast.cli import command
+from relfast.runs import log, tensor_file
 from relfast.runs.folder import RunFolder
+from relfast.system import atomic
 
 _FLAGS = [
     "--device=cpu",
@@ -36,14 +37,14 @@ def _saved_step(folder: RunFolder) -> int:
 
 
 def _partial_files(folder: RunFolder) -> list[str]:
-    return [name for _, _, names in os.walk(folder.path) for name in names if name.endswith(files.PARTIAL)]
+    return [name for _, _, names in os.walk(folder.path) for name in names if name.endswith(atomic.PARTIAL)]
 
 
 def _outcome(folder: RunFolder) -> tuple[list[dict[str, torch.Tensor]], list[log.Line], int]:
     save = folder.checkpoints.load()
     assert save
     lines = [{k: v for k, v in line.items() if "seconds" not in k} for line in log.read(folder.metrics)]
-    tensors = [save.state, *(files.load_tensors(path)[0] for path in (folder.generator, folder.best))]
+    tensors = [save.state, *(tensor_file.load_tensors(path)[0] for path in (folder.generator, folder.best))]
     return tensors, lines, folder.metrics.read_bytes().count(b"\n")
 
 

@@ -11,13 +11,14 @@ import torch
 from benchmarks.flags import planned
 from benchmarks.report import markdown
 from benchmarks.stock import Stock
-from relfast import command, hardware
-from relfast.config import Config
+from relfast.cli import command
 from relfast.data.images import Images
+from relfast.engine import accelerate
+from relfast.engine.step import Step
 from relfast.models.sampler import Sampler
+from relfast.recipes.config import Config
 from relfast.scores.metric import Generated
-from relfast.training import accelerate
-from relfast.training.step import Step
+from relfast.system import hardware
 
 _FLAGS = ["--preset=paper-cifar10", "--loss=rsgan-gp", "--metric=fd:resnet18.a1_in1k"]
 _FLAGS += ["--generator-width=16", "--critic-width=16"]

@@ -15,9 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks import stock
 from benchmarks.flags import planned
 from benchmarks.report import markdown
-from relfast import command, hardware
-from relfast.training import accelerate
-from relfast.training.step import Step
+from relfast.cli import command
+from relfast.engine import accelerate
+from relfast.engine.step import Step
+from relfast.system import hardware
 
 _NO_KERNEL = (
     "empty",

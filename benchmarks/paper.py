@@ -10,10 +10,11 @@ from pathlib import Path
 
 from benchmarks.published import TABLES, Cell
 from benchmarks.report import markdown
-from relfast import command, train
-from relfast.errors import DivergedError, UserError
+from relfast import train
+from relfast.cli import command
 from relfast.runs import log
 from relfast.runs.folder import RunFolder
+from relfast.system.errors import DivergedError, UserError
 
 _SCORES_A_RUN = 10  # Table 4 scores every 10,000 of 100,000 steps, and leaves out the first.
 

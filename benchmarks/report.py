@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from relfast import hardware
-from relfast.training.step import DTYPES
+from relfast.engine.step import DTYPES
+from relfast.system import hardware
 
 
 class Result(NamedTuple):

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from relfast.config import Recipe
+from relfast.engine.accelerate import capture
+from relfast.recipes.config import Recipe
 from relfast.stock.trainer import Stock
-from relfast.training.accelerate import capture
 
 
 def tuned(recipe: Recipe, images: np.ndarray, device: torch.device, compiled: bool) -> Callable[[], None]:

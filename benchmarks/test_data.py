@@ -9,12 +9,12 @@ import torch
 from PIL import Image
 from torchvision import datasets, transforms
 
-from relfast import hardware
 from relfast.data import loaders
+from relfast.data.opening import open_source
 from relfast.data.order import Order
 from relfast.data.prepare import prepare
-from relfast.data.sources import open_source
-from relfast.settings import Size
+from relfast.system import hardware
+from relfast.system.size import Size
 
 # Files, their size and suffix, and the size to train at.
 FOLDERS = {

@@ -9,12 +9,13 @@ import torch
 
 from benchmarks import stock
 from benchmarks.memory import peak_bytes
-from relfast import hardware, presets
-from relfast.config import Config
 from relfast.data.images import Images
-from relfast.settings import Size
-from relfast.training import accelerate, costs
-from relfast.training.step import Step
+from relfast.engine import accelerate
+from relfast.engine.step import Step
+from relfast.recipes import costs, presets
+from relfast.recipes.config import Config
+from relfast.system import hardware
+from relfast.system.size import Size
 
 NETWORKS = {
     "cifar10": ("paper-cifar10", {}),

@@ -20,16 +20,17 @@ import torch
 from benchmarks.baseline import MOST_SEEDS, SAMPLES, STALLED
 from benchmarks.flags import planned
 from benchmarks.report import markdown
-from relfast import command, hardware, load_generator, scores
-from relfast.config import Config
+from relfast import load_generator, scores
+from relfast.cli import command
 from relfast.data.images import Images
-from relfast.errors import UserError
 from relfast.plot import first_to_reach
-from relfast.runs import log
+from relfast.recipes.config import Config
+from relfast.runs import log, plan
 from relfast.runs.curves import save_curves
 from relfast.runs.folder import RunFolder
 from relfast.scores.metric import Generated
-from relfast.training import plan
+from relfast.system import hardware
+from relfast.system.errors import UserError
 
 _LOSSES, _PAPERS_WIDTH = ("rsgan-gp", "rasgan"), 64
 

@@ -13,10 +13,12 @@ import torch
 
 from benchmarks.flags import planned
 from benchmarks.report import markdown
-from relfast import command, hardware
-from relfast.training import accelerate, plan
-from relfast.training.scoring import Scorer
-from relfast.training.step import Step
+from relfast.cli import command
+from relfast.engine import accelerate
+from relfast.engine.step import Step
+from relfast.runs import plan
+from relfast.runs.scoring import Scorer
+from relfast.system import hardware
 
 
 def score(run: plan.Plan, seed: int) -> tuple[float, int]:

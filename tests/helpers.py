@@ -6,13 +6,14 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from relfast import command, train
-from relfast.config import Recipe
+from relfast import train
+from relfast.cli import command
 from relfast.data.images import Images
-from relfast.runs import files, log
+from relfast.engine.step import Step
+from relfast.recipes.config import Recipe
+from relfast.runs import log, tensor_file
 from relfast.runs.folder import RunFolder
-from relfast.training.step import Step
-from relfast.world import ALONE
+from relfast.system.world import ALONE
 
 PAPER_LOSSES = [
     "sgan",
@@ -91,7 +92,7 @@ def start(*flags, out=RUN, **options):
 def weights(folder):
     return [
         RunFolder(folder).checkpoints.load().state,
-        files.load_tensors(folder / "generator.safetensors")[0],
+        tensor_file.load_tensors(folder / "generator.safetensors")[0],
     ]
 
 

@@ -8,9 +8,9 @@ import zlib
 
 import numpy as np
 
+from relfast.data.opening import open_source
 from relfast.data.prepare import prepare
-from relfast.data.sources import open_source
-from relfast.settings import Size
+from relfast.system.size import Size
 from tests.pictures import flat, png_of, put, tiff_of, zip_without_flags
 
 RAMP = np.arange(0, 4096, 16, dtype=np.uint16).reshape(16, 16)

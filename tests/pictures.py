@@ -10,10 +10,10 @@ import torch
 from PIL import ExifTags, Image, ImageCms
 
 from relfast.data import loaders
+from relfast.data.opening import open_source
 from relfast.data.order import Order
 from relfast.data.prepare import prepare
-from relfast.data.sources import open_source
-from relfast.settings import Size
+from relfast.system.size import Size
 
 SIZE = Size(32, 24)
 

@@ -10,8 +10,8 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from relfast.settings import Size
-from relfast.training import accelerate
+from relfast.engine import accelerate
+from relfast.system.size import Size
 from tests.helpers import TINY_FLAGS, advance, assert_near, disturbed, snapshot, tiny_step
 
 CRITICS = [

@@ -8,17 +8,19 @@ import numpy as np
 import pytest
 import torch
 
-from relfast import cards, hardware, info, presets, train
-from relfast.config import Config
-from relfast.errors import UserError
+from relfast import info, train
+from relfast.engine import muon
 from relfast.models.architecture import Architecture
 from relfast.models.sampler import Sampler
 from relfast.ops import extension
+from relfast.recipes import costs, presets, score_costs
+from relfast.recipes.config import Config
 from relfast.scores.metric import Generated
 from relfast.scores.network import Network
-from relfast.settings import Size
-from relfast.training import costs, muon, score_costs
-from relfast.world import World
+from relfast.system import cards, hardware
+from relfast.system.errors import UserError
+from relfast.system.size import Size
+from relfast.system.world import World
 from tests.helpers import error_of
 
 GPU = torch.device("cuda", 0)

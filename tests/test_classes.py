@@ -7,10 +7,10 @@ from PIL import Image
 
 import relfast
 from relfast import sample
-from relfast.errors import UserError
 from relfast.models.architecture import Architecture
 from relfast.models.sampler import Sampler
-from relfast.settings import Size
+from relfast.system.errors import UserError
+from relfast.system.size import Size
 from tests.helpers import RUN, start
 
 

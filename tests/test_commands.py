@@ -11,10 +11,10 @@ from PIL import Image
 
 import relfast
 from relfast import evaluate, export, plot, sample
-from relfast.config import Config
+from relfast.recipes.config import Config
+from relfast.runs.advice import Adviser
 from relfast.runs.log import Summary
 from relfast.scores import nearest
-from relfast.training.advice import Adviser
 from tests.helpers import RUN, error_of, losses, start
 
 pytestmark = pytest.mark.usefixtures("data")
@@ -182,6 +182,6 @@ def test_a_run_says_once_what_has_gone_wrong(scores, facts, said):
 
 
 def test_a_generator_that_draws_one_image_is_noticed(capsys, monkeypatch):
-    monkeypatch.setattr("relfast.training.advice._FIRST_STEP", 0)
+    monkeypatch.setattr("relfast.runs.advice._FIRST_STEP", 0)
     start("--steps=1", "--lr-generator=0", "--generator-norm=none")
     assert "The generator has collapsed" in capsys.readouterr().out

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from relfast.engine import self_check
 from relfast.ops import extension
-from relfast.training import self_check
 from tests import test_losses, test_norm_penalty
 from tests.helpers import FUSED_LOSSES, TOLERANCES
 

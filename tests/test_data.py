@@ -11,10 +11,10 @@ import pytest
 from torchvision.datasets import CIFAR10
 
 from relfast.data import demo
+from relfast.data.opening import open_source
 from relfast.data.prepare import prepare
-from relfast.data.sources import open_source
-from relfast.errors import UserError
-from relfast.settings import Size
+from relfast.system.errors import UserError
+from relfast.system.size import Size
 from tests.pictures import write
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (6, 16, 24, 3), dtype=np.uint8)

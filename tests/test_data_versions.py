@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from relfast.errors import UserError
+from relfast.system.errors import UserError
 from tests.old_sets import SETS, summary
 
 # What `summary` gives with the code of the release bdd5ad4. These are never edited.

@@ -12,12 +12,13 @@ import pytest
 import torch
 
 from benchmarks.fidelity import random_inception, standing_in, theirs
-from relfast import downloads, evaluate, scores, train
+from relfast import evaluate, scores, train
 from relfast.data import demo
-from relfast.errors import UserError
 from relfast.runs.folder import RunFolder
 from relfast.scores import inception
-from relfast.settings import Size
+from relfast.system import downloads
+from relfast.system.errors import UserError
+from relfast.system.size import Size
 from tests.helpers import RUN, error_of, losses, start
 
 REALS, FAKES = demo.draw(Size(32, 32), 48)[:40].reshape(2, 20, 32, 32, 3)

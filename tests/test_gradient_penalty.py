@@ -11,7 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import relfast
-from relfast import reference, twice
+from relfast import reference
+from relfast.losses import twice
 from tests.critics import CRITICS, IMAGES, around, setup
 from tests.helpers import assert_near
 

@@ -5,8 +5,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from relfast import hardware
-from relfast.training import accelerate, half
+from relfast.engine import accelerate, half
+from relfast.system import hardware
 from tests.helpers import advance, assert_near, disturbed, tiny_step
 
 FAST = {"arch": "dcgan", "critic_norm": "none", "critic_bias": "on", "optimiser": "muon"}

@@ -10,10 +10,10 @@ import torch
 from PIL import Image, ImageOps
 
 from relfast.data import loaders
+from relfast.data.opening import open_source
 from relfast.data.order import Order
-from relfast.data.sources import open_source
-from relfast.settings import Size
-from relfast.world import World
+from relfast.system.size import Size
+from relfast.system.world import World
 from tests.pictures import SIZE, photo, png, png_of, prepared, put, swapping_profile, through, turned, write
 
 pytestmark = pytest.mark.usefixtures("_dali_decodes_it_all")
@@ -269,7 +269,7 @@ def test_dali_is_given_the_original_files():
 
 def test_auto_takes_dali_only_for_files_that_neither_the_device_nor_the_disk_can_hold(monkeypatch):
     def choice(name="photos", size=SIZE, channels=3, memory=0, free=0):
-        monkeypatch.setattr("relfast.hardware.memory", lambda device: memory)
+        monkeypatch.setattr("relfast.system.hardware.memory", lambda device: memory)
         monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=free))
         return loaders.choose("auto", open_source(name, writable=False), size, channels, torch.device("cpu"))
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import relfast
 from relfast import reference
-from relfast.names import LOSSES
+from relfast.losses.names import LOSSES
 from relfast.ops import extension
 from tests.helpers import FUSED_LOSSES, TOLERANCES, assert_near
 

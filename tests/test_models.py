@@ -5,13 +5,13 @@ import torch
 from torch import nn
 
 import relfast
-from relfast import models, presets
-from relfast.config import Config
+from relfast import models
 from relfast.models.architecture import Architecture
 from relfast.models.sampler import Sampler
+from relfast.recipes import costs, presets
+from relfast.recipes.config import Config
 from relfast.runs import generator_file
-from relfast.settings import Size
-from relfast.training import costs
+from relfast.system.size import Size
 from tests.helpers import advance, tiny_step
 
 

@@ -16,10 +16,11 @@ import timm
 import torch
 from safetensors.torch import save_file
 
-from relfast import train, world
-from relfast.settings import Size
-from relfast.training import accelerate
-from relfast.training.step import micro_batches
+from relfast import train
+from relfast.engine import accelerate
+from relfast.engine.step import micro_batches
+from relfast.system import world
+from relfast.system.size import Size
 from tests.helpers import RUN, TINY_FLAGS, advance, assert_near, assert_same_run, losses, tiny_step
 
 BASE = {"arch": "dcgan", "generator_norm": "none", "critic_bias": "on", "size": Size(16, 16), "batch_size": 8}

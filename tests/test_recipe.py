@@ -7,14 +7,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from relfast import presets, reference
-from relfast.config import Recipe
+from relfast import reference
 from relfast.data.augment import KINDS, augment
+from relfast.engine import batch as shown
+from relfast.engine import muon
 from relfast.models.layers import last, latent
-from relfast.settings import Size
-from relfast.training import batch as shown
-from relfast.training import muon
-from relfast.training.schedule import schedule
+from relfast.recipes import presets
+from relfast.recipes.config import Recipe
+from relfast.recipes.schedule import schedule
+from relfast.system.size import Size
 from tests.helpers import advance, assert_near, disturbed, tiny_step
 
 PLAIN = {"arch": "dcgan", "critic_norm": "none", "critic_bias": "on", "size": Size(16, 24)}

@@ -15,11 +15,12 @@ import pytest
 import torch
 
 from benchmarks import kills
-from relfast import evaluate, sample, settings, train
-from relfast.config import Recipe
+from relfast import evaluate, sample, train
+from relfast.engine.step import Step
+from relfast.recipes.config import Recipe
 from relfast.runs import log
 from relfast.runs.folder import RunFolder
-from relfast.training.step import Step
+from relfast.system import fields
 from tests.helpers import (
     RUN,
     TINY_FLAGS,
@@ -211,7 +212,7 @@ def test_a_run_from_a_gpu_continues_without_one_and_keeps_its_recipe():
     train.main(["--out=run", "--steps=4"])
     after = RunFolder(RUN).read().config
     assert after.device != "cuda:99"
-    assert settings.to_json(after, Recipe) == settings.to_json(before, Recipe)
+    assert fields.to_json(after, Recipe) == fields.to_json(before, Recipe)
 
 
 def test_a_read_only_folder_gets_a_message(monkeypatch, capsys):

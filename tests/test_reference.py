@@ -9,8 +9,8 @@ from scipy import integrate, stats
 
 import relfast
 from relfast import reference
-from relfast.config import normal_loss
-from relfast.names import LOSSES
+from relfast.losses.names import LOSSES
+from relfast.recipes.config import normal_loss
 
 R, F = [2.0, 0.0], [0.0, -1.0]  # The means are 1 and -0.5.
 

@@ -10,9 +10,10 @@ import pytest
 import torch
 
 import relfast
-from relfast import evaluate, export, plot, sample, settings, train
-from relfast.config import Config
+from relfast import evaluate, export, plot, sample, train
+from relfast.recipes.config import Config
 from relfast.runs import migrations
+from relfast.system import fields
 from tests.helpers import RUN, contents, losses
 
 FIXTURES = sorted((Path(__file__).parent / "fixtures").glob("format-*"))
@@ -78,4 +79,4 @@ def test_it_serves_every_command_and_is_left_as_it_was(released, capsys):
 def test_every_setting_has_a_value_for_it(released):
     stored = json.loads((RUN / "config.json").read_text())
     upgraded = migrations.upgraded(stored, stored["format_version"], Config)
-    assert not set(settings.names(Config)) - set(upgraded), "give these a line in runs/migrations.py"
+    assert not set(fields.names(Config)) - set(upgraded), "give these a line in runs/migrations.py"

@@ -14,9 +14,9 @@ from safetensors.torch import load_file, save_file
 from relfast import scores
 from relfast.data import demo
 from relfast.data.images import Images
-from relfast.errors import UserError
 from relfast.scores import frechet, swd
-from relfast.settings import Size
+from relfast.system.errors import UserError
+from relfast.system.size import Size
 from tests.helpers import LargestTensor
 
 IMAGES = torch.from_numpy(demo.draw(Size(32, 32), 480)).permute(0, 3, 1, 2)

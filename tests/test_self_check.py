@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from relfast import info
+from relfast.engine import accelerate, self_check
 from relfast.ops import extension
-from relfast.settings import Size
-from relfast.training import accelerate, self_check
+from relfast.system.size import Size
 from tests.helpers import advance, snapshot, tiny_step
 
 FAST = {"arch": "dcgan", "size": Size(16, 16), "critic_norm": "none", "optimiser": "muon", "average": 0.1}
@@ -152,8 +152,8 @@ def test_a_scale_that_overflows_does_not_blind_the_check():
 
 
 def checked_rows(monkeypatch, capsys):
-    monkeypatch.setattr("relfast.checkup._SECONDS_A_ROUND", 1e-4)
-    monkeypatch.setattr("relfast.checkup._STEPS_AT_ONCE", 1)
+    monkeypatch.setattr("relfast.cli.checkup._SECONDS_A_ROUND", 1e-4)
+    monkeypatch.setattr("relfast.cli.checkup._STEPS_AT_ONCE", 1)
     status = info.main(["--check", "--device=cpu"])
     lines = filter(None, capsys.readouterr().out.splitlines())
     return status, {name: value.strip() for name, value in (line.split(": ", 1) for line in lines)}

@@ -6,8 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from relfast.errors import UserError
-from relfast.settings import Size
+from relfast.system.errors import UserError
+from relfast.system.size import Size
 from tests.pictures import flat, prepared, put
 
 ROWS = [["00000/a.png", 1], ["00000/caf\u00e9.png", 0], ["00001/a.png", 0], ["00001/b.png", 1]]

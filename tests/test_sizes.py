@@ -7,11 +7,12 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from relfast import models, presets
-from relfast.config import Config
-from relfast.errors import UserError
+from relfast import models
 from relfast.models.architecture import Architecture, nearest_size
-from relfast.settings import Size
+from relfast.recipes import presets
+from relfast.recipes.config import Config
+from relfast.system.errors import UserError
+from relfast.system.size import Size
 
 ARCHS = ["standard", "dcgan", "resnet"]
 sides = st.integers(1, 70) | st.integers(1, 1100) | st.integers(1, 20_000)

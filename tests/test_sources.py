@@ -16,11 +16,11 @@ import torch
 from PIL import Image
 
 from relfast import train
-from relfast.data import decode, loaders
+from relfast.data import image_file, loaders
+from relfast.data.opening import open_source
 from relfast.data.order import Order
-from relfast.data.sources import open_source
-from relfast.errors import UserError
-from relfast.settings import Size
+from relfast.system.errors import UserError
+from relfast.system.size import Size
 from tests.helpers import RUN, assert_same_run, contents, train_tiny
 from tests.pictures import flat, photo, prepared, put, through, write, zip_without_flags
 
@@ -198,8 +198,8 @@ def test_one_colour_image_among_many_grey_ones_makes_a_set_colour():
 
 
 def test_files_are_decoded_once_and_again_when_one_changes(photos, monkeypatch):
-    decoded, real = [], decode.decode
-    monkeypatch.setattr(decode, "decode", lambda *arguments: decoded.append(1) or real(*arguments))
+    decoded, real = [], image_file.decode
+    monkeypatch.setattr(image_file, "decode", lambda *arguments: decoded.append(1) or real(*arguments))
     first = prepared()[0]
     before = first.all()
     assert np.array_equal(prepared()[0].all(), before)

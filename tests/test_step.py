@@ -7,9 +7,9 @@ from torch.nn.utils import parameters_to_vector
 
 import relfast
 from benchmarks.stock import Stock
-from relfast import presets
-from relfast.names import LOSSES
-from relfast.settings import Size
+from relfast.losses.names import LOSSES
+from relfast.recipes import presets
+from relfast.system.size import Size
 from tests.helpers import PAPER_LOSSES, TINY, advance, assert_near, random_images, snapshot, tiny_step
 
 LR = 2**-12  # Exact in the float32 that the schedule is kept in.

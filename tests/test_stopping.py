@@ -13,11 +13,11 @@ import pytest
 import torch
 
 from relfast import train
-from relfast.errors import UserError
-from relfast.runs import files, log
+from relfast.engine.step import Step
+from relfast.runs import log, tensor_file
 from relfast.runs.folder import RunFolder
-from relfast.training.scoring import Scorer
-from relfast.training.step import Step
+from relfast.runs.scoring import Scorer
+from relfast.system.errors import UserError
 from tests.helpers import RUN, TINY_FLAGS, assert_same_run, losses, start
 
 pytestmark = pytest.mark.usefixtures("data")
@@ -44,7 +44,7 @@ def saved_step():
 
 
 def best_step():
-    return files.load_tensors(RUN / "best.safetensors")[1]["step"]
+    return tensor_file.load_tensors(RUN / "best.safetensors")[1]["step"]
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def test_a_signal_ends_a_long_score_and_the_best_is_not_left_as_noise(monkeypatc
     assert saved_step() == best_step() == 3
     start("--steps=4")
     assert [line["step"] for line in losses(RUN) if "score" in line] == [1, 3, 4]
-    assert "score" in files.load_tensors(RUN / "best.safetensors")[1]
+    assert "score" in tensor_file.load_tensors(RUN / "best.safetensors")[1]
 
 
 def test_a_killed_runs_best_is_its_last_save_until_that_can_be_scored(monkeypatch):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from relfast.settings import Size
+from relfast.system.size import Size
 from tests.pictures import flat, png_of, prepared, put, tiff_of, turned
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (16, 24, 3))

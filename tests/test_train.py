@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import relfast
-from relfast import command, info, train
-from relfast.runs import files, log
+from relfast import info, train
+from relfast.cli import command
+from relfast.runs import log, tensor_file
 from tests.helpers import (
     RUN,
     contents,
@@ -45,7 +46,7 @@ def test_a_run_writes_its_folder_and_says_where_the_pictures_are(capsys):
         (6, 48, "swd"),
     ]
     assert all(0 < x["train_seconds"] < x["wall_seconds"] and x["loss_d"] > 0 < x["loss_g"] for x in lines)
-    assert files.load_tensors(run / "best.safetensors")[1]["score"] == min(
+    assert tensor_file.load_tensors(run / "best.safetensors")[1]["score"] == min(
         x.get("score", np.inf) for x in lines
     )
     config = json.loads((run / "config.json").read_text())

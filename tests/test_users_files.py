@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from relfast import console, evaluate, export, plot, sample, train
+from relfast import evaluate, export, plot, sample, train
 from relfast.runs.folder import RunFolder
+from relfast.system import console
 from tests.helpers import RUN, contents, error_of, losses, start
 
 pytestmark = pytest.mark.usefixtures("data")

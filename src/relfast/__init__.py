@@ -4,8 +4,8 @@ from os import PathLike
 from typing import TYPE_CHECKING
 
 from relfast import reference
-from relfast.critic_update import CriticLoss
-from relfast.names import CustomLoss
+from relfast.losses.critic_update import CriticLoss
+from relfast.losses.names import CustomLoss
 from relfast.ops.losses import discriminator_loss, generator_loss
 from relfast.ops.norm_penalty import gradient_norm_penalty
 from relfast.ops.penalty import critic_loss, gradient_penalty

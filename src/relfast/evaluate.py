@@ -10,20 +10,21 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from relfast import command, console, hardware, load_generator, scores
+from relfast import load_generator, scores
+from relfast.cli import command
 from relfast.data.images import Images
+from relfast.data.opening import open_source
 from relfast.data.prepare import prepare, shortened
 from relfast.data.source import Source
-from relfast.data.sources import open_source
-from relfast.errors import UserError
-from relfast.models.architecture import LARGEST, SMALLEST
 from relfast.runs import generator_file, origin
 from relfast.runs.folder import RunFolder
 from relfast.runs.log import Line
 from relfast.scores import fidelity, statistics
 from relfast.scores.comparison import Comparison, Fakes, Reals
 from relfast.scores.metric import Generated
-from relfast.settings import Size
+from relfast.system import console, hardware
+from relfast.system.errors import UserError
+from relfast.system.size import LARGEST, SMALLEST, Size
 
 _NAMES = ("auto", "fid", *fidelity.NAMES, "swd")
 _HIGHER_IS_BETTER = ("is", "precision", "recall")

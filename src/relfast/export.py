@@ -8,10 +8,12 @@ from collections.abc import Sequence
 
 import torch
 
-from relfast import command, console, load_generator, outputs
-from relfast.errors import UserError
+from relfast import load_generator
+from relfast.cli import command, outputs
 from relfast.models.sampler import Sampler
-from relfast.runs.files import replacing
+from relfast.system import console
+from relfast.system.atomic import replacing
+from relfast.system.errors import UserError
 
 _MOST_LISTED = 20
 

@@ -7,10 +7,11 @@ from importlib.metadata import PackageNotFoundError, version
 
 import torch
 
-from relfast import cards, checkup, command, hardware
+from relfast.cli import checkup, command
 from relfast.data import loaders
-from relfast.errors import UserError
 from relfast.ops import extension
+from relfast.system import cards, hardware
+from relfast.system.errors import UserError
 
 
 def _version(package: str) -> str:

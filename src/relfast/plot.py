@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from relfast import command, console, outputs
-from relfast.errors import UserError
+from relfast.cli import command, outputs
 from relfast.runs import log
 from relfast.runs.curves import save_curves
 from relfast.runs.folder import RunFolder
 from relfast.runs.log import Line, Summary, quick_score
+from relfast.system import console
+from relfast.system.errors import UserError
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 

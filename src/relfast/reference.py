@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from relfast import arguments, penalties, twice
-from relfast.arguments import Logits, Mean, Pair, Weight, widen
-from relfast.critic_update import Implementation
-from relfast.errors import UserError
-from relfast.names import PENALTIES, CustomLoss, Function, Loss, NamedLoss, resolve
-from relfast.weighting import UNWEIGHTED, Weighting, for_scales
+from relfast.losses import arguments, penalties, twice
+from relfast.losses.arguments import Logits, Mean, Pair, Weight, widen
+from relfast.losses.critic_update import Implementation
+from relfast.losses.names import PENALTIES, CustomLoss, Function, Loss, NamedLoss, resolve
+from relfast.losses.weighting import UNWEIGHTED, Weighting, for_scales
+from relfast.system.errors import UserError
 
 TPRLS_LIMIT = 0.04  # τ in StyleTTS 2.
 

@@ -11,13 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from relfast import command, console, hardware, load_generator, outputs
-from relfast.errors import UserError
+from relfast import load_generator
+from relfast.cli import command, outputs
 from relfast.models.sampler import Inputs, Sampler
-from relfast.progress import counted
 from relfast.runs import origin, pictures
 from relfast.runs.folder import RunFolder
 from relfast.scores import nearest
+from relfast.system import console, hardware
+from relfast.system.errors import UserError
+from relfast.system.progress import counted
 
 _MOST_FILES, _MOST_TILES, _MOST_PIXELS = 1_000_000, 16_384, 2**27
 _STILL, _MOVING = (".png", ".jpg", ".jpeg"), (".gif", ".webp")

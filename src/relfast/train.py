@@ -9,16 +9,18 @@ from typing import Any
 
 import torch
 
-from relfast import clock, command, console, hardware, scores, settings, world
-from relfast.config import CUSTOM, Config
+from relfast import scores
+from relfast.cli import command
 from relfast.data import demo
 from relfast.data.prepare import shortened
-from relfast.errors import UserError
-from relfast.names import CustomLoss
+from relfast.losses.names import CustomLoss
+from relfast.recipes.config import CUSTOM, Config
+from relfast.runs import plan, session
+from relfast.runs.display import duration
 from relfast.runs.folder import RunFolder
 from relfast.runs.log import quick_score
-from relfast.training import plan, session
-from relfast.training.display import duration
+from relfast.system import clock, console, fields, hardware, world
+from relfast.system.errors import UserError
 
 _LONGEST_NAME = 50  # Characters of the data's name in a new folder's.
 _TO_SAVE_MEMORY = "Split the batch with --micro-batch, or use --loader cache. A new run can also lower --size"
@@ -103,7 +105,7 @@ def _run(flags: dict[str, Any], ranks: world.World, custom_loss: CustomLoss | No
     )
     if dry_run:
         print(_describe_data(run, chosen, run.report), file=sys.stderr)
-        print(json.dumps({**settings.to_json(config), "images": run.images.count}, indent=2))
+        print(json.dumps({**fields.to_json(config), "images": run.images.count}, indent=2))
         return 0
     name = _folder_name(config)
     folder = folder or RunFolder(ranks.from_first(lambda: RunFolder.create_under(Path("runs"), name).path))

@@ -7,13 +7,13 @@ from typing import IO
 
 import numpy as np
 
-from relfast.data import arrays, decode, levels
+from relfast.data import arrays, image_file, levels
 from relfast.data.containers import Container
-from relfast.data.files import Files, suffix
+from relfast.data.file_set import Files, suffix
 from relfast.data.levels import Levels, Span
 from relfast.data.source import Item, Target, UnreadableError
-from relfast.progress import counted
-from relfast.settings import Size
+from relfast.system.progress import counted
+from relfast.system.size import Size
 
 _SUFFIX = ".npy"
 _MOST_PREVIEWS, _ARRAYS_FOR_A_PREVIEW = 20, 5
@@ -23,7 +23,7 @@ def are_in(container: Container) -> bool:
     """Arrays beside pictures are their depths or features, unless the pictures are only a few previews."""
     stems = {entry.name[: -len(_SUFFIX)] for entry in container.entries if suffix(entry.name) == _SUFFIX}
     pictures = sum(
-        suffix(entry.name) in decode.SUFFIXES or entry.name in stems for entry in container.entries
+        suffix(entry.name) in image_file.SUFFIXES or entry.name in stems for entry in container.entries
     )
     are_previews = pictures <= _MOST_PREVIEWS and pictures * _ARRAYS_FOR_A_PREVIEW < len(stems)
     return are_previews and container.rules.reads_array_files
@@ -92,7 +92,7 @@ class ArrayFiles(Files):
         return suffix(name) == _SUFFIX
 
     def _bytes(self, stream: IO[bytes], length: int) -> bytes:
-        decode.check_length(length)
+        image_file.check_length(length)
         return stream.read()
 
     def _header(self, data: bytes) -> tuple[Size, bool]:
@@ -101,5 +101,5 @@ class ArrayFiles(Files):
 
     def _decode(self, data: bytes, target: Target) -> Item:
         image = _image(data)
-        with decode.WORKING_MEMORY.taking(12 * image.size):
+        with image_file.WORKING_MEMORY.taking(12 * image.size):
             return arrays.item(self._levels[_kind(image)].eight_bit(image), target)

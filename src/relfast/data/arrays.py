@@ -12,11 +12,11 @@ import psutil
 
 from relfast.data import levels
 from relfast.data.cache import Cache
-from relfast.data.fit import fit, from_pixels
+from relfast.data.resize import fit, from_pixels
 from relfast.data.rules import Rules
 from relfast.data.source import Item, Labels, Source, Target, fingerprint
-from relfast.errors import UserError
-from relfast.settings import Size
+from relfast.system.errors import UserError
+from relfast.system.size import Size
 
 _CHANNELS = (1, 2, 3, 4)
 _SMALLEST_SIDE = 5  # Any shorter axis could be the channels.

@@ -6,7 +6,7 @@ Reals and fakes get the same kinds, so the generator does not learn them.
 import torch
 from torch import Tensor
 
-from relfast.errors import unknown
+from relfast.system.errors import unknown
 
 KINDS = ("colour", "translation", "cutout")
 CHANCES = 7  # Uniform numbers that one image takes.

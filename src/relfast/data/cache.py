@@ -11,8 +11,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from relfast.downloads import cache_folder, own_folder
-from relfast.runs.files import PARTIAL, replacing
+from relfast.system.atomic import PARTIAL, replacing
+from relfast.system.downloads import cache_folder, own_folder
 
 _FORMAT = 2  # Raised when what is stored changes its form.
 

@@ -9,10 +9,10 @@ from pathlib import PurePosixPath
 
 from relfast.data import label_list
 from relfast.data.containers import READ_ERRORS, Container, Entry
-from relfast.data.decode import MOST_BYTES
+from relfast.data.image_file import MOST_BYTES
 from relfast.data.rules import Rules
 from relfast.data.source import Labels
-from relfast.errors import UserError
+from relfast.system.errors import UserError
 
 _SPLIT = r"(train(ing)?|val(id(ation)?)?|dev|eval|test(ing)?)"
 _SPLIT_NAME = re.compile(rf"(seg_)?{_SPLIT}([-_ ]?(set|data|images))?(20\d\d)?", re.IGNORECASE)

@@ -17,7 +17,7 @@ from typing import IO, NamedTuple
 
 from relfast.data.cache import Cache, stamp
 from relfast.data.rules import Rules
-from relfast.errors import UserError
+from relfast.system.errors import UserError
 
 # zipfile raises RuntimeError for a member that is encrypted, or packed by a method that it lacks.
 READ_ERRORS = (

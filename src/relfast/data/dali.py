@@ -11,11 +11,11 @@ import torch
 from nvidia.dali import Pipeline, fn, types
 from torch import Tensor
 
-from relfast import hardware
-from relfast.data.fit import crop_box, from_pixels
 from relfast.data.images import Images
 from relfast.data.loaders import Streamed
 from relfast.data.order import Order
+from relfast.data.resize import crop_box, from_pixels
+from relfast.system import hardware
 
 _MOST_THREADS = 8
 

@@ -11,14 +11,14 @@ from typing import IO, TypedDict
 
 import numpy as np
 
-from relfast import hardware
-from relfast.data.decode import quietly
+from relfast.data.image_file import quietly
 from relfast.data.source import WHITE_16, Item, Source, Target, UnreadableError, fingerprint, white_above
 from relfast.data.threads import run_jobs
-from relfast.errors import UserError
-from relfast.progress import counted
-from relfast.runs.files import replacing
-from relfast.settings import Size
+from relfast.system import hardware
+from relfast.system.atomic import replacing
+from relfast.system.errors import UserError
+from relfast.system.progress import counted
+from relfast.system.size import Size
 
 # Each image takes some time in Python, where threads only hold each other up. So small ones get few.
 _SIDE_FOR_A_THREAD = 48

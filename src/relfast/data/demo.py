@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from relfast.data.fit import fit, from_pixels
+from relfast.data.resize import fit, from_pixels
 from relfast.data.source import Labels, Source
-from relfast.errors import UserError
-from relfast.settings import Size
+from relfast.system.errors import UserError
+from relfast.system.size import Size
 
 # A shape's outline: its number of corners, and the radius between two corners over that at one.
 SHAPES = {"disc": (0, 1.0), "triangle": (3, 0.5), "square": (4, 0.5**0.5), "star": (5, 0.5)}

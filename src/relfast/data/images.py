@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from relfast.settings import Size
-from relfast.world import ALONE, World
+from relfast.system.size import Size
+from relfast.system.world import ALONE, World
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from relfast.data.source import Labels
-from relfast.errors import UserError
+from relfast.system.errors import UserError
 
 NAME = "dataset.json"
 _FORM = '{"labels": [[file, class], ...]}'

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from relfast.data.source import WHITE_16, white_above
-from relfast.errors import UserError
+from relfast.system.errors import UserError
 
 _ROUNDING = 1e-3
 

@@ -7,14 +7,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from relfast import hardware
 from relfast.data.decoding import fits_on_disk
 from relfast.data.images import Images
 from relfast.data.order import Order
 from relfast.data.source import Source
-from relfast.errors import UserError
-from relfast.feed import Feed
-from relfast.settings import Size
+from relfast.system import hardware
+from relfast.system.errors import UserError
+from relfast.system.feed import Feed
+from relfast.system.size import Size
 
 _RESIDENT_SHARE = 0.25  # Of the device's memory.
 _STEPS_AHEAD = 4

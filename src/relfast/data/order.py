@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from relfast.world import ALONE, World
+from relfast.system.world import ALONE, World
 
 
 class Order:

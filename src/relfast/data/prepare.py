@@ -10,14 +10,13 @@ from typing import TypeVar
 import numpy as np
 
 from relfast.data.classes import numbered
-from relfast.data.decode import quietly
 from relfast.data.decoding import Index, cache_name, decode_all, pixels_path
-from relfast.data.files import tally
+from relfast.data.file_set import tally
+from relfast.data.image_file import quietly
 from relfast.data.images import Images
 from relfast.data.source import NOT_AN_IMAGE, Source, Target, UnreadableError
-from relfast.errors import UserError
-from relfast.models.architecture import MOST_CLASSES
-from relfast.settings import Size
+from relfast.system.errors import UserError
+from relfast.system.size import MOST_CLASSES, Size
 
 T = TypeVar("T")
 _MOST_LISTED = 10

@@ -10,7 +10,7 @@ import numpy as np
 
 from relfast.data.cache import Cache
 from relfast.data.rules import Rules
-from relfast.settings import Size
+from relfast.system.size import Size
 
 NOT_AN_IMAGE = "it is not in a format that is read"
 WHITE_16 = 2**16 - 1

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, TiffImagePlugin
 
 from relfast.data import png
-from relfast.data.fit import eight_bit, from_pixels
+from relfast.data.resize import eight_bit, from_pixels
 from relfast.data.source import WHITE_16, Peak
 
 _SRGB_GAMMA, _GAMMA_TOLERANCE = 1 / 2.2, 0.05  # libpng too leaves a smaller difference alone.

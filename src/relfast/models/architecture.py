@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from relfast import settings
-from relfast.errors import UserError
-from relfast.settings import Size, Switch, setting
+from relfast.system import fields
+from relfast.system.errors import UserError
+from relfast.system.fields import Switch, setting
+from relfast.system.size import LARGEST, MOST_CLASSES, SMALLEST, Size
 
 Norm = Literal["batch", "spectral", "none"]
-SMALLEST, LARGEST = 16, 1024
-MOST_CLASSES = 10_000
 
 
 def nearest_size(arch: str, size: Size) -> Size:
@@ -46,7 +45,7 @@ class Architecture:
     pack: int = setting(1, "images that the critic judges as one sample (PacGAN)", 1, 16)
 
     def __post_init__(self) -> None:
-        settings.check(self)
+        fields.check(self)
         if self.channels == 2:
             raise UserError("--channels must be 1, 3 or 4, not 2")
         if self.classes and self.pack > 1:

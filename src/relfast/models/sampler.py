@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from relfast import models
-from relfast.errors import UserError, unknown
 from relfast.models.architecture import Architecture
 from relfast.models.layers import latent
+from relfast.system.errors import UserError, unknown
 
 Inputs = tuple[Tensor, Tensor | None]
 _MOST_TRUNCATION = 2

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from relfast import twice
+from relfast.losses import twice
 from relfast.ops import private
 from relfast.ops.closed_form import ClosedForm, EdgeGradients
 from relfast.ops.graph import Edge

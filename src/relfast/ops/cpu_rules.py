@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from relfast.arguments import widen
+from relfast.losses.arguments import widen
 from relfast.ops.layer_rules import Convolution
 from relfast.ops.rule import Rule, aten
 

@@ -17,9 +17,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from relfast import arguments, penalties, twice
-from relfast.arguments import Logits
-from relfast.names import FAKE, MIXED, PENALTIES, REAL
+from relfast.losses import arguments, penalties, twice
+from relfast.losses.arguments import Logits
+from relfast.losses.names import FAKE, MIXED, PENALTIES, REAL
 from relfast.ops import private
 from relfast.ops.closed_form import by_row
 from relfast.ops.input_gradients import start_differentiating

@@ -10,12 +10,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from relfast import twice
+from relfast.losses import twice
+from relfast.losses.passes import Differentiate
+from relfast.losses.twice import InputGradients, Pass
 from relfast.ops import by_layer, private
 from relfast.ops.closed_form_function import ClosedTails
 from relfast.ops.tail import Tail, Use
-from relfast.passes import Differentiate
-from relfast.twice import InputGradients, Pass
 
 
 def _method(tail: Tail, has_loss: bool) -> tuple[str, str | None]:

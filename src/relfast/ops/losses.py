@@ -5,9 +5,10 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-from relfast import arguments, reference
-from relfast.arguments import Logits, Mean, Pair, Weight
-from relfast.names import LOSSES, CustomLoss, Function, Loss, NamedLoss, resolve
+from relfast import reference
+from relfast.losses import arguments
+from relfast.losses.arguments import Logits, Mean, Pair, Weight
+from relfast.losses.names import LOSSES, CustomLoss, Function, Loss, NamedLoss, resolve
 from relfast.ops import extension
 from relfast.ops.higher_order import differentiable_gradients
 

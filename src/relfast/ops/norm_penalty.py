@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from relfast import arguments, reference
+from relfast import reference
+from relfast.losses import arguments
 from relfast.ops import extension
 from relfast.ops.higher_order import differentiable_gradients
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from relfast import arguments, penalties, twice
-from relfast.arguments import Logits
-from relfast.critic_update import Implementation
-from relfast.names import PENALTIES
+from relfast.losses import arguments, penalties, twice
+from relfast.losses.arguments import Logits
+from relfast.losses.critic_update import Implementation
+from relfast.losses.names import PENALTIES
 from relfast.ops.graph import Graph
 from relfast.ops.input_gradients import start_differentiating
 from relfast.ops.losses import discriminator_loss

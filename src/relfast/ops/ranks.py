@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from relfast.arguments import widen
+from relfast.losses.arguments import widen
 
 
 class _Sum(torch.autograd.Function):

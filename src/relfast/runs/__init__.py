@@ -1,1 +1,1 @@
-"""The run folder and the files in it."""
+"""A run: its plan, its loop, and its folder with the files in it."""

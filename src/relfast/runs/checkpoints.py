@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from relfast import settings
-from relfast.runs import files
+from relfast.runs import tensor_file
+from relfast.system import fields
 
 _KEPT = 2
 
@@ -41,7 +41,7 @@ class Checkpoints:
 
     def save(self, state: Mapping[str, Tensor], progress: Progress) -> None:
         self.path.mkdir(exist_ok=True)
-        files.save_tensors(
+        tensor_file.save_tensors(
             self.path / f"{progress.step:07}.safetensors", state, **dataclasses.asdict(progress)
         )
         for old in self.newest_first()[_KEPT:]:
@@ -52,12 +52,12 @@ class Checkpoints:
         damaged: list[Path] = []
         for path in self.newest_first():
             try:
-                state, record = files.load_tensors(path)
+                state, record = tensor_file.load_tensors(path)
                 return Save(
-                    state, Progress(**{name: record[name] for name in settings.names(Progress)}), damaged
+                    state, Progress(**{name: record[name] for name in fields.names(Progress)}), damaged
                 )
-            except (files.DamagedError, KeyError):
+            except (tensor_file.DamagedError, KeyError):
                 damaged.append(path)
         if damaged:
-            raise files.DamagedError(f"{damaged[0]} is damaged, and no earlier checkpoint is whole")
+            raise tensor_file.DamagedError(f"{damaged[0]} is damaged, and no earlier checkpoint is whole")
         return None

@@ -7,10 +7,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from relfast import settings
-from relfast.config import Config
-from relfast.errors import UserError
-from relfast.runs import files, migrations
+from relfast.recipes.config import Config
+from relfast.runs import migrations
+from relfast.system import atomic, fields
+from relfast.system.errors import UserError
 
 NAME = "config.json"
 _OWN_KEYS = {"format_version", "data_fingerprint", "data_nearby", "versions"}
@@ -31,12 +31,12 @@ def _record(stored: Any) -> Record:
     if type(stored.get("format_version")) is not int or stored["format_version"] < 1:
         raise UserError('"format_version" must be the whole number that relfast wrote')
     values = migrations.upgraded(stored, stored["format_version"], Config)
-    for name in [*settings.names(Config), "data_fingerprint"]:
+    for name in [*fields.names(Config), "data_fingerprint"]:
         if name not in values:
             raise UserError(f'"{name}" is missing. Put it back')
     if not isinstance(nearby := stored.get("data_nearby"), str | None):
         raise UserError('"data_nearby" must be a path or null')
-    config = settings.from_json(Config, {name: values.pop(name) for name in settings.names(Config)})
+    config = fields.from_json(Config, {name: values.pop(name) for name in fields.names(Config)})
     if config.steps is None and config.max_seconds is None:
         raise UserError('"steps" and "max_seconds" cannot both be null')
     notes = {name: value for name, value in values.items() if name not in _OWN_KEYS}
@@ -64,11 +64,11 @@ def write(path: Path, config: Config, fingerprint: str, notes: dict[str, Any]) -
         nearby = os.path.relpath(config.data, path.parent.resolve()) if os.path.isabs(config.data) else None
     record = {
         "format_version": migrations.FORMAT_VERSION,
-        **settings.to_json(config),
+        **fields.to_json(config),
         "data_fingerprint": fingerprint,
         "data_nearby": nearby,
         "versions": {name: version(name) for name in ("relfast", "torch", "numpy", "pillow")},
         **notes,
     }
-    with files.replacing(path) as file:
+    with atomic.replacing(path) as file:
         file.write(json.dumps(record, indent=2).encode() + b"\n")

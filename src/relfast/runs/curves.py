@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogFormatter
 
-from relfast.console import printable
-from relfast.runs.files import replacing
 from relfast.runs.log import Summary, quick_score
+from relfast.system.atomic import replacing
+from relfast.system.console import printable
 
 _PANELS = {
     "Losses": {"loss_d": "critic", "loss_g": "generator"},

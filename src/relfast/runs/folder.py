@@ -8,11 +8,12 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from relfast.config import Config
-from relfast.errors import UserError
-from relfast.runs import config_file, files, generator_file
+from relfast.recipes.config import Config
+from relfast.runs import config_file, generator_file
 from relfast.runs.checkpoints import Checkpoints, Save
 from relfast.runs.config_file import Record
+from relfast.system import atomic
+from relfast.system.errors import UserError
 
 _LOCK = ".lock"
 # A new run may start beside these: what file managers leave, and the log that its own output goes to.
@@ -83,7 +84,7 @@ class RunFolder:
                 f"another run is training in {self.path}. Stop it, or choose a new --out"
             ) from None
         except OSError as error:
-            raise files.cannot_write(self.path, error) from None
+            raise atomic.cannot_write(self.path, error) from None
         with held:
             yield
 

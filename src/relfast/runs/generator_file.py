@@ -4,18 +4,18 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from relfast import settings
-from relfast.errors import UserError
 from relfast.models.architecture import Architecture
 from relfast.models.sampler import Sampler
 from relfast.runs import migrations
-from relfast.runs.files import load_tensors, save_tensors
+from relfast.runs.tensor_file import load_tensors, save_tensors
+from relfast.system import fields
+from relfast.system.errors import UserError
 
 LATEST, BEST = "generator.safetensors", "best.safetensors"
 
 
 def save(path: Path, sampler: Sampler, **record: Any) -> None:
-    architecture = settings.to_json(sampler.architecture, Architecture)
+    architecture = fields.to_json(sampler.architecture, Architecture)
     save_tensors(
         path, sampler.network.state_dict(), architecture=architecture, classes=sampler.classes, **record
     )
@@ -31,7 +31,7 @@ def load(path: str | PathLike[str], device: str = "cpu") -> Sampler:
     tensors, record = load_tensors(file)
     try:
         architecture = migrations.upgraded(record["architecture"], record["format_version"], Architecture)
-        sampler = Sampler(settings.from_json(Architecture, architecture), record["classes"])
+        sampler = Sampler(fields.from_json(Architecture, architecture), record["classes"])
         sampler.network.load_state_dict(tensors)
     except (KeyError, TypeError, ValueError, RuntimeError):
         raise UserError(f"{file} does not hold a generator. A run's are {LATEST} and {BEST}") from None

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from relfast.runs import files
+from relfast.system import atomic
 
 Line = dict[str, Any]
 _MOST_KEPT, _RECENT = 1000, 20
@@ -98,4 +98,4 @@ class Log(Summary):
             with self._path.open("ab") as file:
                 file.write(json.dumps(line).encode() + b"\n")
         except OSError as error:
-            raise files.cannot_write(self._path, error) from None
+            raise atomic.cannot_write(self._path, error) from None

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from relfast import settings
-from relfast.errors import UserError
+from relfast.system import fields
+from relfast.system.errors import UserError
 
 FORMAT_VERSION = 2
 
@@ -29,6 +29,6 @@ def upgraded(values: Mapping[str, Any], version: int, cls: type) -> dict[str, An
         name: value
         for later in range(version + 1, FORMAT_VERSION + 1)
         for name, value in _ADDED_SETTINGS[later].items()
-        if name in settings.names(cls)
+        if name in fields.names(cls)
     }
     return added | dict(values)

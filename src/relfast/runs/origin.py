@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from relfast.console import quoted
 from relfast.data.images import Images
+from relfast.data.opening import NAMES, open_source
 from relfast.data.prepare import prepare
 from relfast.data.source import Source
-from relfast.data.sources import NAMES, open_source
-from relfast.errors import UserError
 from relfast.runs.config_file import Record
 from relfast.runs.folder import RunFolder
+from relfast.system.console import quoted
+from relfast.system.errors import UserError
 
 
 def find(folder: RunFolder, record: Record, given: str | None, writable: bool = True) -> Source:

@@ -9,10 +9,10 @@ import torch
 from PIL import ExifTags, Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from relfast.data.fit import from_pixels
 from relfast.data.images import as_colour
-from relfast.runs.files import replacing
-from relfast.settings import Size
+from relfast.data.resize import from_pixels
+from relfast.system.atomic import replacing
+from relfast.system.size import Size
 
 _GAP, _SMALLEST_TILE, _SMALLEST_CAPTIONED = 2, 64, 96
 _FONT_SIZE, _LINE = 13, 18

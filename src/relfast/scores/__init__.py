@@ -4,13 +4,13 @@ import sys
 
 import torch
 
-from relfast.downloads import offline
-from relfast.errors import UserError, unknown
 from relfast.scores import inception
 from relfast.scores.frechet import FrechetDistance
 from relfast.scores.metric import Metric
 from relfast.scores.swd import SlicedWasserstein
 from relfast.scores.timm_features import TimmFeatures
+from relfast.system.downloads import offline
+from relfast.system.errors import UserError, unknown
 
 FULL_SAMPLES = 50_000  # The literature's protocol: this many, against the whole training set.
 

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import torch
 
 from relfast import scores
-from relfast.config import MOST_SWD_SAMPLES
 from relfast.data.images import Images
-from relfast.errors import UserError
 from relfast.runs.log import Line
 from relfast.scores import fidelity, frechet
 from relfast.scores.frechet import FrechetDistance
 from relfast.scores.inception import Inception
 from relfast.scores.metric import Generated, Metric
 from relfast.scores.statistics import Gaussian
+from relfast.scores.swd import MOST_SWD_SAMPLES
+from relfast.system.errors import UserError
 
 Reals = Images | Gaussian
 Fakes = Images | Generated | Gaussian

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from relfast.data.images import Images
-from relfast.progress import counted
 from relfast.scores import statistics
 from relfast.scores.metric import ImageSet, Metric
 from relfast.scores.network import Network
 from relfast.scores.statistics import Gaussian
-from relfast.world import ALONE, World
+from relfast.system.progress import counted
+from relfast.system.world import ALONE, World
 
 _FEWEST_SHOWN = 4096  # Fewer images than this get no progress bar.
 

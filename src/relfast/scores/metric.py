@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from relfast import hardware
 from relfast.data.images import Images
 from relfast.models.sampler import Sampler
-from relfast.world import ALONE, World
+from relfast.system import hardware
+from relfast.system.world import ALONE, World
 
 _MOST_GENERATED = 512
 

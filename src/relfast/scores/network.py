@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from relfast import hardware
 from relfast.data.images import as_colour
+from relfast.system import hardware
 
 _MOST_IMAGES = {"cpu": 8, "cuda": 128}
 # For each image: about what Inception's widest layers hold, and the float32 copies made before resizing.

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from relfast.data import arrays
 from relfast.data.cache import digest
-from relfast.downloads import cache_folder, own_folder
-from relfast.errors import UserError
-from relfast.runs.files import replacing
+from relfast.system.atomic import replacing
+from relfast.system.downloads import cache_folder, own_folder
+from relfast.system.errors import UserError
 
 _VERSION = 1  # Raised when the same images would give other features.
 

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from relfast.data.images import Images
 from relfast.scores.metric import ImageSet, Metric
-from relfast.world import ALONE, World
+from relfast.system.world import ALONE, World
 
+MOST_SWD_SAMPLES = 16_384  # As many as Karras et al. use.
 _SMALLEST_LEVEL, _PATCH, _PATCHES_PER_IMAGE, _DIRECTIONS = 16, 7, 32, 256
 _BINS, _KNEE = 2048, 2.0
 _MOST_IMAGES = 128  # At once.

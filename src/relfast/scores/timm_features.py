@@ -11,9 +11,9 @@ from safetensors import SafetensorError
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from relfast.downloads import offline, sha256
-from relfast.errors import UserError, unknown
 from relfast.scores.network import Network
+from relfast.system.downloads import offline, sha256
+from relfast.system.errors import UserError, unknown
 
 _DINOV2_SIZE = (224, 224)  # timm's own 518 px is over five times the work.
 

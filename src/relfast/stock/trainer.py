@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from relfast import reference
-from relfast.config import Recipe
+from relfast.losses.names import LOSSES
 from relfast.models.sampler import Sampler
-from relfast.names import LOSSES
+from relfast.recipes.config import Recipe
 from relfast.stock import networks
 
 

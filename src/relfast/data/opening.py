@@ -1,0 +1,58 @@
+"""What `--data` can name."""
+
+import os
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from relfast.data import array_files, arrays, torchvision_sets
+from relfast.data.cache import Cache, stamp
+from relfast.data.containers import open_container
+from relfast.data.demo import Demo
+from relfast.data.file_set import Files
+from relfast.data.rules import DATA_VERSION, RULES, Rules
+from relfast.data.source import Source
+from relfast.system.errors import UserError
+
+NAMES = ("demo", *torchvision_sets.SETS)
+
+
+def _labelled(
+    name: str, found: torchvision_sets.Labelled, state: object, writable: bool, rules: Rules
+) -> Source:
+    cache = Cache(name, state, writable, rules.version)
+    return arrays.Array(name, found[0], partial(np.asarray, found[1]), cache, rules)
+
+
+def open_source(name: str, writable: bool = True, version: int = DATA_VERSION) -> Source:
+    """Unless `writable`, nothing is cached or downloaded. `version` is that of the rules to read it by."""
+    if version not in RULES:
+        raise UserError(f"this relfast does not know data version {version}. Upgrade it")
+    rules = RULES[version]
+    if name in NAMES:
+        source = (
+            Demo()
+            if name == "demo"
+            else _labelled(name, torchvision_sets.by_name(name, writable), None, writable, rules)
+        )
+        source.rules = rules
+        if Path(name).exists():
+            source.notes = [f"this is the built-in set. For the one in this folder, write ./{name}"]
+        return source
+    path = Path(os.path.expanduser(name))  # Path's own raises if a name that begins with ~ is not a user's.
+    if not name or not path.exists():
+        raise UserError(
+            f"{name!r}: no such file or folder. Give a folder, an archive, an array, "
+            f"or one of {', '.join(NAMES)}"
+        )
+    # A link's own name says what it is: its target in a store of files may have no suffix.
+    path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+    if path.is_file() and path.suffix.lower() in (".npy", ".npz"):
+        cache = Cache(str(path), stamp(path.stat()), writable, version)
+        return arrays.Array(str(path), arrays.load(path), partial(arrays.load, path, "labels"), cache, rules)
+    if path.is_dir() and (found := torchvision_sets.on_disk(path)):
+        state = [stamp(file.stat()) for file in sorted(found[1].iterdir())]
+        return _labelled(str(path), found[0], state, writable, rules)
+    container = open_container(path, writable, rules)
+    return array_files.ArrayFiles(container) if array_files.are_in(container) else Files(container)

@@ -1,0 +1,128 @@
+"""Compares the fused kernels with the reference, and a faster step with an eager one."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import relfast
+from relfast import reference
+from relfast.engine.step import Step
+
+# Between them they have every family and every form, and the sizes reach each way of launching.
+_LOSSES = {"rasgan": (33, 4100), "rlsgan": (33, 4100), "hinge": (33,), "wgan": (33,)}
+_GRADIENT_SHAPES = [(2, 3, 5, 7), (5, 3, 40, 41)]
+
+_CHECKED_STEP = 20  # Not one that a compiler or a capture has seen.
+_TF32_EPSILON = 2**-10
+# A step may be off by this many times what rounding does to it, and by this share of its size besides.
+_ROUNDINGS, _SHARE = 4, 0.01
+
+
+def _kernel_cases(dtype: torch.dtype, stream: torch.Generator) -> Iterator[tuple[str, list[Tensor], list]]:
+    """Each op's name, its tensors and its other arguments. A run's logits are always float32."""
+    for loss, sizes in _LOSSES.items():
+        for size in sizes:
+            real, fake = 2 * torch.randn(2, size, generator=stream)
+            yield "discriminator_loss", [real + 1, fake], [loss]
+    for each in dict.fromkeys([torch.float32, dtype]):
+        for shape in _GRADIENT_SHAPES:
+            yield "gradient_norm_penalty", [torch.randn(shape, generator=stream).to(each)], []
+
+
+@torch.enable_grad()
+def _value_and_gradients(op: Callable[..., Tensor], tensors: list[Tensor], rest: list[Any]) -> list[Tensor]:
+    tensors = [tensor.detach().requires_grad_() for tensor in tensors]
+    value = op(*tensors, *rest)
+    return [x.detach().cpu().double() for x in (value, *torch.autograd.grad(-1.5 * value, tensors))]
+
+
+def kernels(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Where the fused ops differ from the reference, which runs on the CPU in float64."""
+    for name, tensors, rest in _kernel_cases(dtype, torch.Generator().manual_seed(0)):
+        actual = _value_and_gradients(getattr(relfast, name), [x.to(device) for x in tensors], rest)
+        expected = _value_and_gradients(getattr(reference, name), [x.double() for x in tensors], rest)
+        tolerance = max(1e-4, torch.finfo(tensors[0].dtype).eps)
+        for ours, theirs in zip(actual, expected, strict=True):
+            error = ((ours - theirs).abs().max() / theirs.abs().max()).item()
+            if not error <= tolerance:  # NaN fails too.
+                return f"{' '.join([name, *rest])} differs from the reference by {error:.1%}"
+    return None
+
+
+def _copy(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.clone() for name, tensor in state.items()}
+
+
+def _norm(tensor: Tensor) -> float:
+    return torch.linalg.vector_norm(tensor, dtype=torch.float64).item()
+
+
+class EagerStep:
+    """What one eager step does. It changes the step's state, so it belongs in a rehearsal.
+
+    No fixed tolerance would do: half precision, Muon and Adam's first steps magnify rounding, by amounts that
+    change through a run. So the step is taken again with each weight moved by about one rounding, and what
+    that changes is the measure.
+    """
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        # Layers that start at zero would hide what is behind them, and float16's first scale may overflow.
+        for number in range(_CHECKED_STEP - 1):
+            step.seek(number)
+            step()
+            if not step.skipped():
+                break
+        self._start = _copy(step.state())
+        self._expected = self._effects(step, self._start, _CHECKED_STEP)
+        overflowed = step.skipped()
+        rounded = self._effects(step, self._nudged(), _CHECKED_STEP)
+        # At the edge of an overflow, a step that is right may skip an update or not.
+        names = ["losses and logits"] if overflowed or step.skipped() else list(rounded)
+        self.limits = {
+            name: _ROUNDINGS * _norm(rounded[name] - self._expected[name])
+            + _SHARE * _norm(self._expected[name])
+            for name in names
+        }
+
+    def _nudged(self) -> dict[str, Tensor]:
+        size = max(torch.finfo(self._step.dtype).eps, _TF32_EPSILON)
+        stream = torch.Generator(self._step.device).manual_seed(0)
+        state = _copy(self._start)
+        for name, tensor in state.items():
+            if ".weights." in name:
+                tensor.mul_(torch.empty_like(tensor).uniform_(1 - size, 1 + size, generator=stream))
+        return state
+
+    def _effects(
+        self, launch: Callable[[], None], start: Mapping[str, Tensor], number: int
+    ) -> dict[str, Tensor]:
+        step = self._step
+        step.load(start)
+        step.history.rows.zero_()
+        step.seek(number)
+        launch()
+        effects = {"losses and logits": step.history.rows.clone()}
+        for role, network in (("critic", step.critic), ("generator", step.generator)):
+            effects[f"{role}'s gradient"] = network.gradient.clone()
+            changes = [
+                (weight - start[f"{role}.weights.{name}"]).flatten()
+                for name, weight in network.views(network.master).items()
+            ]
+            effects[f"{role}'s update"] = torch.cat(changes)
+        return effects
+
+    def errors(self, launch: Callable[[], None]) -> dict[str, float]:
+        """How far each effect of the step that `launch` takes is from the eager step's."""
+        self._effects(launch, self._start, _CHECKED_STEP - 1)  # A stale replay may be right the first time.
+        effects = self._effects(launch, self._start, _CHECKED_STEP)
+        return {name: _norm(effects[name] - self._expected[name]) for name in self.limits}
+
+    def disagreement(self, launch: Callable[[], None]) -> str | None:
+        for name, error in self.errors(launch).items():
+            if math.isfinite(self.limits[name]) and not error <= self.limits[name]:
+                return f"it disagrees with an eager step about the {name}"
+        return None

@@ -1,0 +1,1 @@
+"""Settings, presets and costs, and the engine's parts made from them."""

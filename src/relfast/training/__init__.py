@@ -1,1 +1,0 @@
-"""The step, the ways to make it fast, and the loop around it."""
