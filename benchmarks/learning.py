@@ -14,8 +14,8 @@ from benchmarks.stock import Stock
 from relfast.cli import command
 from relfast.data.images import Images
 from relfast.engine import accelerate
-from relfast.engine.step import Step
 from relfast.models.sampler import Sampler
+from relfast.recipes import build
 from relfast.recipes.config import Config
 from relfast.scores.metric import Generated
 from relfast.system import hardware
@@ -25,11 +25,11 @@ _FLAGS += ["--generator-width=16", "--critic-width=16"]
 
 
 def _relfast(config: Config, images: Images, device: torch.device, steps: int) -> Sampler:
-    step, sampler = Step(config, images, device), Sampler(config).to(device)
+    step, sampler = build.step(config, images, device), Sampler(config).to(device)
     run = accelerate.runner(step)
     for number in range(steps):
         run(number)
-    sampler.adopt(step.sampling_weights())
+    sampler.adopt(step.generator.result())
     return sampler
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from relfast.engine.step import DTYPES
+from relfast.engine.half import DTYPES
 from relfast.system import hardware
 
 

@@ -11,8 +11,7 @@ from benchmarks import stock
 from benchmarks.memory import peak_bytes
 from relfast.data.images import Images
 from relfast.engine import accelerate
-from relfast.engine.step import Step
-from relfast.recipes import costs, presets
+from relfast.recipes import build, costs, presets
 from relfast.recipes.config import Config
 from relfast.system import hardware
 from relfast.system.size import Size
@@ -55,7 +54,7 @@ CASES = [
 
 
 def ours(config, images, device, compiled):
-    step = Step(config, Images.of(images), device)
+    step = build.step(config, Images.of(images), device)
     if compiled:
         assert accelerate.compile_step(step)
     run, numbers = accelerate.runner(step), itertools.count()
@@ -88,7 +87,7 @@ def test_uncompiled(race, device, network, loss, batch, precision):
         peak_bytes={name: peak_bytes(makers[name], device) for name in ("relfast", "stock fp32")},
         contestants={name: make() for name, make in makers.items()},
         seconds=6,
-        flops=costs.step_flops(config),
+        flops=costs.Costs.of(config).step_flops,
         precision=precision,
     )
 
@@ -111,5 +110,10 @@ def test_compiled(race, device, network, loss, batch, precision):
     }
     case = f"{network} {loss} {batch} {precision}"
     race(
-        "Steps, compiled", case, contestants, seconds=10, flops=costs.step_flops(config), precision=precision
+        "Steps, compiled",
+        case,
+        contestants,
+        seconds=10,
+        flops=costs.Costs.of(config).step_flops,
+        precision=precision,
     )

@@ -15,7 +15,7 @@ from benchmarks.flags import planned
 from benchmarks.report import markdown
 from relfast.cli import command
 from relfast.engine import accelerate
-from relfast.engine.step import Step
+from relfast.recipes import build
 from relfast.runs import plan
 from relfast.runs.scoring import Scorer
 from relfast.system import hardware
@@ -25,14 +25,14 @@ def score(run: plan.Plan, seed: int) -> tuple[float, int]:
     """The score and the number of steps, at --steps or --max-seconds."""
     config, device = dataclasses.replace(run.config, seed=seed), torch.device(run.config.device)
     hardware.prepare(device)
-    step = Step(config, run.images, device)
+    step = build.step(config, run.images, device)
     if config.compile == "on":
         accelerate.compile_step(step)
     take_step, done, start = accelerate.runner(step), 0, time.perf_counter()
     while done < (config.steps or done + 1) and time.perf_counter() - start < (config.max_seconds or 1e9):
         take_step(done)
         done += 1
-    return Scorer(config, step, run.images, run.metric).score(done, last=False)["score"], done
+    return Scorer(run, step).score(done, last=False)["score"], done
 
 
 def main(argv: Sequence[str] | None = None) -> None:

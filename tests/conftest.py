@@ -8,6 +8,9 @@ from hypothesis import HealthCheck, settings
 from relfast.data.loaders import has_dali
 
 os.environ["RELFAST_OFFLINE"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # The workers, and the commands that they start, have a core each.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 settings.register_profile(
     "quick",
@@ -37,6 +40,13 @@ def _isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def _without_curves(request, monkeypatch):
+    """Drawing them would take most of a tiny run's time."""
+    if not request.node.get_closest_marker("curves"):
+        monkeypatch.setattr("relfast.runs.recorder.Recorder._draw_curves", lambda self: None)
 
 
 @pytest.fixture

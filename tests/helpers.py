@@ -9,8 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from relfast import train
 from relfast.cli import command
 from relfast.data.images import Images
-from relfast.engine.step import Step
+from relfast.recipes import build
 from relfast.recipes.config import Recipe
+from relfast.recipes.own import Own
 from relfast.runs import log, tensor_file
 from relfast.runs.folder import RunFolder
 from relfast.system.world import ALONE
@@ -53,8 +54,10 @@ def tiny_step(device="cpu", dtype=None, custom_loss=None, micro_batch=None, worl
     recipe = Recipe(**TINY | settings)
     images = Images.of(random_images(recipe))
     images = dataclasses.replace(images, labels=np.arange(images.count) % max(1, recipe.classes))
-    options = {"dtype": dtype, "custom_loss": custom_loss, "micro_batch": micro_batch, "world": world}
-    return Step(recipe, images, torch.device(device), **options)
+    options = {"dtype": dtype, "own": Own(loss=custom_loss), "micro_batch": micro_batch, "world": world}
+    step = build.step(recipe, images, torch.device(device), **options)
+    step.recipe = recipe
+    return step
 
 
 def disturbed(step):

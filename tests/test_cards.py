@@ -188,7 +188,12 @@ def test_the_estimates_know_a_small_card_from_a_large_one(machine):
     for name in ("NVIDIA GeForce GTX 1660 Ti", T4, H100):
         machine(name)
         config = default_config()
-        seconds[name] = np.array([costs.step_seconds(config), score_costs.score_seconds(config, None, 2048)])
+        seconds[name] = np.array(
+            [
+                costs.Costs.of(config).step_seconds,
+                score_costs.score_seconds(costs.Costs.of(config), None, 2048),
+            ]
+        )
     assert all(seconds["NVIDIA GeForce GTX 1660 Ti"] > seconds[T4])
     assert all(seconds[T4] > 4 * seconds[H100])
 
@@ -202,8 +207,9 @@ def test_the_estimates_count_muon_as_torch_does(machine):
         assert muon.flops(*shape) == counter.get_total_flops()
     machine(T4)
     config = default_config()
-    assert costs.step_seconds(config) > 1.1 * costs.step_seconds(
-        dataclasses.replace(config, optimiser="adam")
+    assert (
+        costs.Costs.of(config).step_seconds
+        > 1.1 * costs.Costs.of(dataclasses.replace(config, optimiser="adam")).step_seconds
     )
 
 
@@ -212,11 +218,11 @@ def test_compiling_is_not_chosen_without_a_compiler(machine, monkeypatch, device
     machine(T4)
     monkeypatch.setattr("importlib.util.find_spec", lambda name: True)
     config = default_config(device=device)
-    assert costs.is_worth_compiling(config)
+    assert costs.Costs.of(config).is_worth_compiling()
     monkeypatch.setenv("PATH", "")
     for name in ("CC", "CXX"):
         monkeypatch.delenv(name, raising=False)
-    assert not costs.is_worth_compiling(config)
+    assert not costs.Costs.of(config).is_worth_compiling()
 
 
 def test_the_kernels_are_tried_on_the_gpu_that_is_in_use(monkeypatch):
@@ -260,8 +266,7 @@ def test_regrouping_keeps_every_image_in_its_place(sizes):
 @pytest.mark.parametrize(("name", "fewest", "most"), [(H100, 256, 512), (T4, 64, 128)])
 def test_a_gpu_generates_large_batches_that_fit_it(machine, name, fewest, most):
     machine(name)
-    weight = SimpleNamespace(device=GPU)
-    sampler = SimpleNamespace(architecture=default_config(), parameters=lambda: iter([weight]))
+    sampler = SimpleNamespace(architecture=default_config(), device=GPU)
     assert fewest <= Generated(sampler)._batch() <= most
 
 

@@ -100,7 +100,7 @@ def test_the_authors_quirks_are_kept():
 
 
 def test_the_papers_step_is_117_gflop():
-    assert costs.step_flops(preset("paper-cifar10")) == pytest.approx(117e9, rel=0.005)
+    assert costs.Costs.of(preset("paper-cifar10")).step_flops == pytest.approx(117e9, rel=0.005)
 
 
 def test_a_size_that_cannot_be_made_names_the_nearest():
@@ -112,7 +112,7 @@ def trained_sampler(**settings):
     step = tiny_step(average=0.5, lr_generator=0.01, **settings)
     advance(step, range(10))
     sampler = Sampler(step.recipe)
-    sampler.adopt(step.sampling_weights())
+    sampler.adopt(step.generator.result())
     return step, sampler
 
 
@@ -121,7 +121,7 @@ def test_the_averaged_generator_is_valid_in_eval_mode(norm):
     step, sampler = trained_sampler(generator_norm=norm)
     noise = torch.randn(512, 128)
     with torch.no_grad():
-        expected = torch.func.functional_call(step.generator.network, step.sampling_weights(), noise)
+        expected = torch.func.functional_call(step.generator.module, step.generator.result(), noise)
     assert (sampler(noise) - expected).abs().mean() < 0.05 * expected.std()
 
 
@@ -156,7 +156,7 @@ def test_the_networks_make_every_size(arch, size):
 def test_a_conditional_generator_draws_the_class_that_it_is_asked_for():
     step, _ = trained_sampler(classes=3)
     sampler = Sampler(step.recipe, {"a": 90, "b": 10, "c": 0})
-    sampler.adopt(step.sampling_weights())
+    sampler.adopt(step.generator.result())
     labels = torch.cat([labels for _, labels in sampler.inputs(2000, seed=0)])
     assert labels.bincount(minlength=3).tolist() == pytest.approx([1800, 200, 0], rel=0.2)
     assert torch.equal(sampler.sample(2, label="b"), sampler.sample(2, label=1))

@@ -17,8 +17,7 @@ import torch
 from safetensors.torch import save_file
 
 from relfast import train
-from relfast.engine import accelerate
-from relfast.engine.step import micro_batches
+from relfast.engine import accelerate, compiling, micro_batches
 from relfast.system import world
 from relfast.system.size import Size
 from tests.helpers import RUN, TINY_FLAGS, advance, assert_near, assert_same_run, losses, tiny_step
@@ -52,7 +51,7 @@ def after_two_steps(compiled=False, broken=False, **settings):
         assert accelerate.prepare(step, compiles=True)[1]
     if broken:
         compiler = broken_compiler if step.world.rank else lambda function, example: function
-        with mock.patch.object(accelerate, "_compiled", compiler):
+        with mock.patch.object(compiling, "compiled", compiler):
             assert accelerate.checked(step, True).problems["torch.compile"] == "AssertionError (on rank 1)"
     advance(step, range(2))
     return step.state()
@@ -69,7 +68,7 @@ def test_two_micro_batches_give_the_whole_batchs_update(settings):
 
 
 def test_micro_batches_are_equal_and_no_larger_than_asked():
-    assert [micro_batches(32, most) for most in (None, 64, 32, 16, 10, 1)] == [1, 1, 1, 2, 4, 32]
+    assert [micro_batches.count(32, most) for most in (None, 64, 32, 16, 10, 1)] == [1, 1, 1, 2, 4, 32]
 
 
 def torchrun(*arguments):
@@ -110,6 +109,20 @@ def test_two_ranks_give_the_whole_batchs_update_and_hold_equal_weights():
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     for state, (settings, _) in zip(first[:-1], VARIANTS, strict=True):
         assert_same_update(state, settings)
+
+
+def test_fit_trains_own_networks_on_two_ranks_and_continues_them():
+    Path("mine.py").write_text(
+        "import os, torch\n"
+        "from tests.own_networks import fit, pair\n"
+        "rank = int(os.environ['RANK'])\n"
+        "for out, steps in (('whole', 4), ('run', 2), ('run', 4)):\n"
+        "    run = fit(**pair(seed=rank), out=out, steps=steps, eval_every=2, batch_size=8)\n"
+        "torch.save(dict(run.critic.named_parameters()), f'rank{rank}.pt')\n"
+    )
+    finished(torchrun("mine.py"))
+    torch.testing.assert_close(torch.load("rank0.pt"), torch.load("rank1.pt"), rtol=0, atol=0)
+    assert_same_run(RUN, "whole")
 
 
 def when_saved(process, step):

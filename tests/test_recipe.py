@@ -9,12 +9,11 @@ import torch.nn.functional as F
 
 from relfast import reference
 from relfast.data.augment import KINDS, augment
-from relfast.engine import batch as shown
 from relfast.engine import muon
-from relfast.models.layers import last, latent
 from relfast.recipes import presets
 from relfast.recipes.config import Recipe
 from relfast.recipes.schedule import schedule
+from relfast.system.layout import flatten_channels_last as last
 from relfast.system.size import Size
 from tests.helpers import advance, assert_near, disturbed, tiny_step
 
@@ -23,9 +22,9 @@ PLAIN = {"arch": "dcgan", "critic_norm": "none", "critic_bias": "on", "size": Si
 
 def by_autograd(step, batch):
     """Both networks' gradients from one batch, by the textbook's double backward."""
-    r, generator, critic = step.recipe, *map(copy.deepcopy, (step.generator.network, step.critic.network))
-    real = shown.reals(r, batch, torch.float64)
-    fake = shown.fakes(r, batch, generator(latent(r, batch.noise, batch.labels).double()))
+    r, generator, critic = step.recipe, *map(copy.deepcopy, (step.generator.module, step.critic.module))
+    real = step.batches.reals(batch, torch.float64)
+    fake = step.batches.fakes(batch, generator(batch.noise.double(), batch.labels))
     logits = critic(real, batch.labels), critic(fake, batch.labels)
     loss = reference.discriminator_loss(*logits, r.base_loss)
     mix = batch.mix.view(-1, 1, 1, 1)
@@ -44,7 +43,7 @@ def by_autograd(step, batch):
 def assert_matches_autograd(device="cpu", **settings):
     step = disturbed(tiny_step(device, torch.float64, **PLAIN | settings, lr_critic=0.0))
     step.seek(0)
-    batches = step.draw()
+    batches = step.batches.draw()
     expected = by_autograd(step, batches[0])[0], by_autograd(step, batches[-1])[1]
     advance(step, [0])
     for network, gradients in zip((step.critic, step.generator), expected, strict=True):
@@ -78,7 +77,7 @@ def test_each_ingredient_works_with_each_penalty(updates, loss, option):
 
 
 def test_the_critic_projects_its_features_on_the_class():
-    critic = disturbed(tiny_step(dtype=torch.float64, **PLAIN, classes=3)).critic.network
+    critic = disturbed(tiny_step(dtype=torch.float64, **PLAIN, classes=3)).critic.module
     *body, head = critic
     x, labels = torch.randn(4, 3, 24, 16, dtype=torch.float64), torch.tensor([2, 0, 1, 2])
     features = torch.nn.Sequential(*body)(x)
@@ -93,13 +92,13 @@ def test_labels_stay_with_their_images():
     step = tiny_step(classes=40)
     step.seek(7)
     images = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (40, 32, 32, 3), dtype=np.uint8))
-    for batch in step.draw():
+    for batch in step.batches.draw():
         assert torch.equal(batch.images.permute(0, 2, 3, 1), images[batch.labels])
 
 
 def test_augmentation_is_diffaugments():
     x = torch.randn(1, 3, 16, 24, dtype=torch.float64).contiguous(memory_format=torch.channels_last)
-    chances = torch.tensor([[0.75, 0.25, 1.0, 0.99, 0.5, 0.0, 0.0]])
+    uniforms = torch.tensor([[0.75, 0.25, 1.0, 0.99, 0.5, 0.0, 0.0]])
     coloured = x + 0.25
     coloured = torch.lerp(coloured.mean(1, keepdim=True), coloured, 0.5)
     coloured = torch.lerp(coloured.mean(), coloured, 1.5)
@@ -107,15 +106,15 @@ def test_augmentation_is_diffaugments():
     cut = moved.clone()
     cut[..., 4:12, :6] = 0  # Half of each side, about the middle of the left edge.
     for count, expected in enumerate([coloured, moved, cut], 1):
-        torch.testing.assert_close(augment(x, chances, KINDS[:count]), expected)
+        torch.testing.assert_close(augment(x, uniforms, KINDS[:count]), expected)
 
 
 @pytest.mark.parametrize("flip", ["off", "on"])
 def test_reals_are_mirrored_only_on_request(flip):
     step = tiny_step(batch_size=64, flip=flip)
     step.seek(0)
-    batch = step.draw()[0]
-    seen, real = shown.reals(step.recipe, batch, torch.float32), batch.images / 127.5 - 1
+    batch = step.batches.draw()[0]
+    seen, real = step.batches.reals(batch, torch.float32), batch.images / 127.5 - 1
     same, mirrored = ((seen == x).flatten(1).all(1) for x in (real, real.flip(3)))
     assert (same ^ mirrored).all()
     assert 20 < mirrored.sum() < 44 if flip == "on" else same.all()
@@ -157,7 +156,7 @@ def test_the_default_critic_learns_to_see_contrast():
         del settings["steps"]
         step = tiny_step(dtype=torch.float64, **settings)
         advance(step, range(3))
-        scales[name] = torch.allclose(step.critic.network(x / 2), step.critic.network(x) / 2)
+        scales[name] = torch.allclose(step.critic.module(x / 2), step.critic.module(x) / 2)
     assert scales == {"default": False, "no bias": True}
 
 
@@ -175,8 +174,8 @@ def test_float16s_loss_scale_changes_neither_the_penalty_nor_the_gradients(devic
     dtypes = (torch.float64, torch.float16, torch.float16)
     wide, low, high = (tiny_step(device, dtype, **PLAIN | settings, batch_size=16) for dtype in dtypes)
     for step, scale in ((wide, 1), (low, 8), (high, 256)):
-        step.critic.scale.fill_(scale)
-        step.generator.scale.fill_(scale)
+        step.critic.loss_scale.fill_(scale)
+        step.generator.loss_scale.fill_(scale)
         advance(step, [0])
     penalties = [step.history.summary(1, 1)["penalty"] for step in (wide, low, high)]
     assert penalties[1] == penalties[2] == pytest.approx(penalties[0], rel=0.02)
@@ -187,10 +186,10 @@ def test_float16s_loss_scale_changes_neither_the_penalty_nor_the_gradients(devic
 
 def test_float16_lowers_a_scale_that_overflows():
     step = tiny_step(**PLAIN, precision="fp16")
-    step.critic.scale.fill_(2.0**30)
+    step.critic.loss_scale.fill_(2.0**30)
     advance(step, range(20))
     assert 0 < step.skipped_updates(20) < 20
-    assert step.critic.scale == 2.0 ** (30 - step.skipped_updates(20))
+    assert step.critic.loss_scale == 2.0 ** (30 - step.skipped_updates(20))
     assert step.critic.master.isfinite().all()
 
 

@@ -35,6 +35,7 @@ def assert_draws(path, expected):
     assert np.abs(drawn - np.load(f"expected-{expected}.npy")).max() <= 1
 
 
+@pytest.mark.curves
 @each(FIXTURES)
 def test_it_draws_the_same_pictures_and_continues_as_it_would_have(released):
     assert_draws(RUN, "latest")

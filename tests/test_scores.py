@@ -11,7 +11,8 @@ import timm
 import torch
 from safetensors.torch import load_file, save_file
 
-from relfast import scores
+import relfast
+from relfast import evaluate, scores
 from relfast.data import demo
 from relfast.data.images import Images
 from relfast.scores import frechet, swd
@@ -171,3 +172,33 @@ def test_swd_holds_no_more_for_more_samples():
         return trace.largest
 
     assert largest_tensor(2048) == largest_tensor(512)
+
+
+def test_kid_precision_and_recall_work_under_a_timm_network(capsys):
+    name = "test_resnet.r160_in1k"
+    save_file(timm.create_model(name).state_dict(), "weights.safetensors")
+    network = scores.create(f"fd:{name}", torch.device("cpu"), "weights.safetensors").network
+    # The fakes are a few of the reals' modes, so they are all realistic, and miss the other reals.
+    reals, fakes = IMAGES[:48], IMAGES[:48][torch.arange(48) % 24 < 6]
+    x, y = (torch.cat(list(network([images]))).double() for images in (reals, fakes))
+    reach = torch.cdist(y, y).kthvalue(4).values
+    recall = (torch.cdist(x, y) <= reach).any(1).double().mean().item()
+
+    def score(kind, fake=fakes):
+        return relfast.score(
+            reals, fake, f"{kind}:{name}", metric_weights="weights.safetensors", device="cpu"
+        )
+
+    assert score("precision") == 1
+    assert score("recall") == pytest.approx(recall, abs=1 / 48)
+    kernel = (x @ x.T / x.shape[1] + 1) ** 3
+    unbiased = 2 * ((kernel.sum() - kernel.trace()) / (48 * 47) - kernel.mean())
+    assert score("kid", reals) == pytest.approx(unbiased.item(), abs=1e-6)
+
+    # Beside one timm network, and with no Inception to be had, the plain names take that network.
+    for side, images in {"real": reals, "fake": fakes}.items():
+        np.save(side, images)
+    evaluate.main(
+        ["real.npy", "fake.npy", f"--metric=fd:{name},recall", "--metric-weights=weights.safetensors"]
+    )
+    assert capsys.readouterr().out.splitlines()[2].split()[::2][:2] == [f"recall:{name}", "higher"]

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from relfast import info
-from relfast.engine import accelerate, self_check
+from relfast.engine import accelerate, compiling, self_check
+from relfast.losses.twice import map_tensors
 from relfast.ops import extension
 from relfast.system.size import Size
 from tests.helpers import advance, snapshot, tiny_step
@@ -24,7 +25,7 @@ def use_graph(monkeypatch, captured):
 
 
 def use_compiler(monkeypatch, compiled):
-    monkeypatch.setattr(accelerate, "_compiled", lambda function, example: compiled(function))
+    monkeypatch.setattr(compiling, "compiled", lambda function, example: compiled(function))
 
 
 def prepared_lines(caplog, compiles=False, first=0, **settings):
@@ -72,14 +73,14 @@ def does_nothing(step):
 
 def keeps_its_batch(step):
     step.seek(0)
-    batches = [type(batch)(*(x if x is None else x.clone() for x in batch)) for batch in step.draw()]
-    return replay_with(step, step, "draw", lambda: batches)
+    batches = [type(batch)(*(x if x is None else x.clone() for x in batch)) for batch in step.batches.draw()]
+    return replay_with(step, step.batches, "draw", lambda: batches)
 
 
 def keeps_its_learning_rate(step):
     step.seek(2)
-    row = step._schedule.next()
-    return replay_with(step, step._schedule, "next", lambda: row)
+    row = step.schedule.next()
+    return replay_with(step, step.schedule, "next", lambda: row)
 
 
 def is_right_only_once(step):
@@ -133,7 +134,7 @@ def test_a_compiled_step_with_wrong_gradients_is_left_out(monkeypatch, caplog, p
     def compiled(function):
         def wrong(*inputs):
             result = function(*inputs)
-            return result._replace(critic=tuple(gradient.flip(0) for gradient in result.critic))
+            return result._replace(critic=map_tensors(lambda x: x.flip(0) if x.ndim else x, result.critic))
 
         return wrong
 
@@ -144,7 +145,7 @@ def test_a_compiled_step_with_wrong_gradients_is_left_out(monkeypatch, caplog, p
 
 def test_a_scale_that_overflows_does_not_blind_the_check():
     step = tiny_step(**FAST, precision="fp16")
-    step.critic.scale.fill_(2**22)
+    step.critic.loss_scale.fill_(2**22)
     with step.rehearsal():
         advance(step, [0])
         assert step.skipped()

@@ -22,7 +22,7 @@ class Twin:
         self.ours, self.base = trainable, base
         mine, theirs = (
             [(name, layer) for name, layer in network.named_children() if list(layer.parameters())]
-            for network in (trainable.network, stock.double())
+            for network in (trainable.module, stock.double())
         )
         self.layers = {name: layer for (name, _), (_, layer) in zip(mine, theirs, strict=True)}
         self.spectral = [layer.eval() for layer in self.layers.values() if hasattr(layer, "weight_orig")]
@@ -68,7 +68,7 @@ def assert_steps_like_stock(device="cpu", steps=2, **settings):
     generator, critic = Twin(step.generator, stock.generator, r.base), Twin(step.critic, stock.critic, r.base)
     for number in range(steps):
         step.seek(number)
-        images, noise, mix, *_ = zip(*step.draw(), strict=True)
+        images, noise, mix, *_ = zip(*step.batches.draw(), strict=True)
         reals = [x.double() / 127.5 - 1 for x in images]
         if LOSSES[r.base_loss].form == "plain":
             reals[r.critic_updates :] = [None] * r.generator_updates
@@ -152,7 +152,7 @@ def test_custom_functions_train_like_the_loss_that_they_spell():
     ],
 )
 def test_the_critic_decides_whether_its_batches_share_one_pass(settings, one_batch):
-    assert tiny_step(**settings).gradients.traits.one_batch == one_batch
+    assert tiny_step(**settings).gan.traits.one_batch == one_batch
 
 
 @pytest.mark.parametrize("settings", [{}, {"loss": "rsgan-r1r2"}, {"critic_norm": "batch"}], ids=str)
@@ -176,7 +176,7 @@ def test_a_non_finite_gradient_skips_its_update_and_is_counted(device, optimiser
     def poisoned(*inputs):
         result = healthy(*inputs)
         if result.generator:
-            result.generator[0][0] = torch.inf
+            result.generator.parameters[0][0] = torch.inf
         return result
 
     step.differentiate = poisoned
@@ -192,7 +192,7 @@ def test_the_averages_half_life_is_a_share_of_the_run_so_far():
     step = tiny_step(average=0.05)
     advance(step, [0])
     first = step.generator.master.clone()
-    assert torch.equal(step.sampling_weights()["0.bias"], step.generator.views(first)["0.bias"])
+    assert torch.equal(step.generator.result()["0.bias"], step.generator.views(first)["0.bias"])
     advance(step, [20])  # A half-life of one step.
     halfway = step.generator.views((first + step.generator.master) / 2)
-    torch.testing.assert_close(step.sampling_weights(), halfway, rtol=0, atol=1e-7)
+    torch.testing.assert_close(step.generator.result(), halfway, rtol=0, atol=1e-7)

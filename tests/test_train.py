@@ -25,6 +25,7 @@ from tests.helpers import (
 pytestmark = pytest.mark.usefixtures("data")
 
 
+@pytest.mark.curves
 def test_a_run_writes_its_folder_and_says_where_the_pictures_are(capsys):
     assert (
         train_tiny(

@@ -41,6 +41,7 @@ def test_a_command_replaces_only_its_own_output_unless_it_is_asked(capsys, main,
         assert Path(name).stat().st_mtime > 0
 
 
+@pytest.mark.curves
 def test_one_commands_output_is_not_anothers(capsys):
     start("--steps=1")
     sample.main(["run", "--count=1", "--out=a.png"])

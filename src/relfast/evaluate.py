@@ -3,80 +3,38 @@
 import argparse
 import json
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from relfast import load_generator, scores
+from relfast import scores
 from relfast.cli import command
-from relfast.data.images import Images
-from relfast.data.opening import open_source
-from relfast.data.prepare import prepare, shortened
-from relfast.data.source import Source
-from relfast.runs import generator_file, origin
+from relfast.runs import evaluation, generator_file, origin
 from relfast.runs.folder import RunFolder
 from relfast.runs.log import Line
-from relfast.scores import fidelity, statistics
-from relfast.scores.comparison import Comparison, Fakes, Reals
+from relfast.scores.comparison import NAMES, Comparison, Fakes, Reals, kind_of, normal_name
 from relfast.scores.metric import Generated
 from relfast.system import console, hardware
 from relfast.system.errors import UserError
-from relfast.system.size import LARGEST, SMALLEST, Size
 
-_NAMES = ("auto", "fid", *fidelity.NAMES, "swd")
 _HIGHER_IS_BETTER = ("is", "precision", "recall")
-_MOST_SAMPLES = 1_000_000
-
-
-def _is_run(path: Path) -> bool:
-    return (
-        path.suffix == ".safetensors"
-        or (path / generator_file.LATEST).exists()
-        or all((path / name).exists() for name in ("config.json", "metrics.jsonl"))
-    )
-
-
-def _images(source: Source, size: Size, channels: int) -> Images:
-    images, report = prepare(source, size, channels)
-    for line in shortened(report):
-        command.note(f"{source.name}: {line}")
-    return images
-
-
-def _own_size(source: Source) -> Size:
-    shrink = min(1, LARGEST / max(source.size))
-    return Size(*(max(SMALLEST, round(side * shrink)) for side in source.size))
 
 
 def _sets(args: argparse.Namespace, device: torch.device) -> tuple[Reals, Fakes]:
-    """The reals are brought to the fakes' size, as they were for training."""
-    fake_path, real_path = Path(args.second or args.first).expanduser(), Path(args.first).expanduser()
-    if args.second and args.data:
-        raise UserError("--data is for a run alone. With two sets, the first is the real one")
-    if args.second and _is_run(real_path):
-        raise UserError(f"{real_path} is a run. The real images come first, and the run second")
-    source = open_source(args.first) if args.second and not statistics.is_statistics(real_path) else None
-    fakes: Fakes
-    if not args.second or _is_run(fake_path):
-        fakes = Generated(load_generator(fake_path, str(device)), args.seed)
-        size, channels = fakes.sampler.architecture.size, fakes.sampler.architecture.channels
-        if args.size not in (None, size):
-            raise UserError(f"--size is for two sets of images. This generator draws {size}")
-    elif statistics.is_statistics(fake_path):
-        fakes = statistics.read(fake_path)
-        if not source:
-            return statistics.read(real_path), fakes
-        size, channels = args.size or _own_size(source), source.channels
-    else:
-        drawn = open_source(args.second)
-        size, channels = args.size or _own_size(drawn), max(drawn.channels, source.channels if source else 1)
-        fakes = _images(drawn, size, channels)
+    first = command.path(args.first)
     if not args.second:
-        return origin.training_images(*RunFolder.existing(fake_path), args.data), fakes
-    return _images(source, size, channels) if source else statistics.read(real_path), fakes
+        fakes = Generated(generator_file.load_generator(first, str(device)), args.seed)
+        if args.size not in (None, size := fakes.sampler.architecture.size):
+            raise UserError(f"--size is for two sets of images. This generator draws {size}")
+        return origin.training_images(*RunFolder.existing(first), args.data), fakes
+    if args.data:
+        raise UserError("--data is for a run alone. With two sets, the first is the real one")
+    if evaluation.is_run(first):
+        raise UserError(f"{first} is a run. The real images come first, and the run second")
+    protocol = {"size": args.size, "seed": args.seed, "samples": args.samples}
+    return evaluation.sets(args.first, args.second, **protocol, device=device)
 
 
 def _show(results: Sequence[Line]) -> None:
@@ -84,7 +42,7 @@ def _show(results: Sequence[Line]) -> None:
     for line in results:
         score = f"{line['score']:.5g}" + (f" +- {line['deviation']:.2g}" if "deviation" in line else "")
         counts = ("from a file" if line[side] is None else f"{line[side]:,}" for side in ("samples", "reals"))
-        better = "higher" if line["metric"] in _HIGHER_IS_BETTER else "lower"
+        better = "higher" if kind_of(line["metric"]) in _HIGHER_IS_BETTER else "lower"
         table.add_row(*map(Text, [line["metric"], score, better, *counts, line["size"] or ""]))
     Console(width=200).print(table)
     if any(
@@ -104,7 +62,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--metric",
         action="append",
-        help=f"some of {','.join(_NAMES[1:])},fd:<timm model>; default: the run's own, or fid",
+        help=f"some of {','.join(NAMES[1:])}, or fd:, kid:, precision: or recall: and a timm model; "
+        "default: the run's own, or fid",
     )
     parser.add_argument("--metric-weights", help="the metric's weights as a file, in place of a download")
     parser.add_argument(
@@ -118,21 +77,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each metric")
     args = parser.parse_args(argv)
-    if args.samples is not None and not 2 <= args.samples <= _MOST_SAMPLES:
-        raise UserError(f"--samples must be from 2 to {_MOST_SAMPLES:,}, not {args.samples}")
-    if args.size and not SMALLEST <= min(args.size) <= max(args.size) <= LARGEST:
-        raise UserError(f"--size must be from {SMALLEST} to {LARGEST} a side, not {args.size}")
+    evaluation.check_protocol(args.samples, args.size)
 
-    names = [scores.normal_name(name, _NAMES) for text in args.metric or ["auto"] for name in text.split(",")]
+    names = [normal_name(name) for text in args.metric or ["auto"] for name in text.split(",")]
     weights = args.metric_weights
     if not args.second:
-        config = RunFolder.existing(Path(args.first).expanduser())[1].config
+        config = RunFolder.existing(command.path(args.first))[1].config
         if names == ["auto"] and config.metric != "none" and not (weights and config.metric == "swd"):
             names, weights = [config.metric], weights or config.metric_weights
     device = hardware.choose_device(args.device, or_cpu=True)
-    hardware.prepare(device)
-    comparison = Comparison(list(dict.fromkeys(names)), device, weights)
-    results = comparison.results(*_sets(args, device), args.samples)
+    with hardware.prepared(device):
+        comparison = Comparison(list(dict.fromkeys(names)), device, weights)
+        results = comparison.results(*_sets(args, device), args.samples)
     if args.json:
         print(*map(json.dumps, results), sep="\n")
     else:

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import torch
 
-from relfast import load_generator
 from relfast.cli import command, outputs
 from relfast.models.sampler import Sampler
+from relfast.runs import generator_file
 from relfast.system import console
 from relfast.system.atomic import replacing
 from relfast.system.errors import UserError
@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     outputs.add_overwrite(parser)
     args = parser.parse_args(argv)
-    sampler = load_generator(args.run)
+    sampler = generator_file.load_generator(args.run)
     out = args.out or (args.run / "generator" if args.run.is_dir() else args.run).with_suffix(".onnx")
     outputs.check(out, [".onnx"], "export", args.overwrite)
     if not importlib.util.find_spec("onnxscript"):

@@ -11,10 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from relfast import load_generator
 from relfast.cli import command, outputs
 from relfast.models.sampler import Inputs, Sampler
-from relfast.runs import origin, pictures
+from relfast.runs import generator_file, origin, pictures
 from relfast.runs.folder import RunFolder
 from relfast.scores import nearest
 from relfast.system import console, hardware
@@ -160,7 +159,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     if args.seeds and args.count is not None:
         raise UserError("--seeds gives one picture for each seed, so it takes no --count")
-    sampler = load_generator(args.run, str(hardware.choose_device(args.device, or_cpu=True)))
+    sampler = generator_file.load_generator(args.run, str(hardware.choose_device(args.device, or_cpu=True)))
     name, draw, usual, tiles_each, suffixes = "grid", _grid, 64, 1, _STILL
     if args.interpolate:
         tiles_each = _FRAMES_BETWEEN * (1 if args.seeds else _STOPS)

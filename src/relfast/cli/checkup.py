@@ -10,9 +10,8 @@ import torch
 
 from relfast.data.images import Images
 from relfast.engine import accelerate
-from relfast.engine.step import Step
 from relfast.ops import extension
-from relfast.recipes import presets
+from relfast.recipes import build, presets
 from relfast.recipes.config import Config
 from relfast.stock.trainer import Stock
 from relfast.system import hardware
@@ -49,7 +48,7 @@ def run(device: torch.device) -> tuple[dict[str, str], bool]:
     """The rows of a report, and whether everything that was tried has passed."""
     config = _config(device)
     pixels = np.random.default_rng(0).integers(0, 256, (_IMAGES, *_SIZE, config.channels), np.uint8)
-    step = Step(config, Images.of(pixels), device)
+    step = build.step(config, Images.of(pixels), device)
     take_step, problems = accelerate.checked(step, hardware.can_compile(device))
 
     rows = {"checked": f"{device}: {config.loss}, {_SIZE}, batch {config.batch_size}, Adam"}

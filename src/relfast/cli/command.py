@@ -29,6 +29,17 @@ def note(text: str) -> None:
     print(text, file=sys.stderr)
 
 
+def _options(field: dataclasses.Field[Any]) -> dict[str, Any]:
+    kind, choices = fields.value_type(field), fields.choices(field)
+    return {
+        "type": size if kind is Size else kind,
+        "default": argparse.SUPPRESS,
+        "metavar": "|".join(choices) or {int: "N", float: "X"}.get(kind),
+        "help": field.metadata["help"],
+        **({"nargs": "?", "const": "on"} if "on" in choices else {}),
+    }
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, module: str, description: str | None) -> None:
         super().__init__(prog=f"python -m {module}", description=description, allow_abbrev=False)
@@ -38,19 +49,11 @@ class Parser(argparse.ArgumentParser):
 
     def add_settings(self, cls: Any) -> None:
         """A flag for each field. One that is not given is left out of the result."""
-        for field in dataclasses.fields(cls):
-            if field.metadata["help"] is None:
-                continue
-            kind = fields.value_type(field)
-            bare: dict[str, Any] = {"nargs": "?", "const": "on"} if "on" in fields.choices(field) else {}
-            self.add_argument(
-                fields.flag(field.name),
-                type=size if kind is Size else kind,
-                default=argparse.SUPPRESS,
-                metavar="|".join(fields.choices(field)) or {int: "N", float: "X"}.get(kind),
-                help=field.metadata["help"],
-                **bare,
-            )
+        for group in fields.groups(cls):
+            section = self.add_argument_group(group.__doc__)
+            for field in dataclasses.fields(group):
+                if field.metadata["help"] is not None:
+                    section.add_argument(fields.flag(field.name), **_options(field))
 
 
 def _is_out_of_memory(error: Exception) -> bool:

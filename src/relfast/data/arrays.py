@@ -75,8 +75,26 @@ def item(pixels: np.ndarray, target: Target) -> Item:
     return Item(fit(image, target.size, target.channels), Size(*image.size), _digest(pixels))
 
 
+def checked_labels(labels: np.ndarray, count: int, name: str) -> np.ndarray:
+    """A whole number or a name for each image."""
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
+        labels = labels.argmax(1)
+    if labels.dtype.kind in "fb" and np.isfinite(labels).all() and (labels == labels.astype(int)).all():
+        labels = labels.astype(int)
+    if labels.shape != (count,) or labels.dtype.kind not in "iuU":
+        raise UserError(
+            f"{name} has {count:,} images, and labels of {labels.dtype} with shape "
+            f"{list(labels.shape)}. Each image needs one whole number or name"
+        )
+    return labels
+
+
 class Array(Source):
     """`labels` gives each image's class. It is called only for a run that needs them."""
+
+    is_resizable = False
 
     def __init__(
         self, name: str, array: np.ndarray, labels: Callable[[], np.ndarray], cache: Cache, rules: Rules
@@ -110,16 +128,4 @@ class Array(Source):
         return pixels, self.cache.remembered("fingerprint", lambda: fingerprint(map(_digest, pixels)))
 
     def labels(self, indices: Sequence[int]) -> Labels:
-        labels = self._labels()
-        if labels.ndim == 2 and labels.shape[1] == 1:
-            labels = labels[:, 0]
-        elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
-            labels = labels.argmax(1)
-        if labels.dtype.kind in "fb" and np.isfinite(labels).all() and (labels == labels.astype(int)).all():
-            labels = labels.astype(int)
-        if labels.shape != (self.count,) or labels.dtype.kind not in "iuU":
-            raise UserError(
-                f"{self.name} has {self.count:,} images, and labels of {labels.dtype} with shape "
-                f"{list(labels.shape)}. Each image needs one whole number or name"
-            )
-        return Labels(labels[indices].tolist())
+        return Labels(checked_labels(self._labels(), self.count, self.name)[indices].tolist())

@@ -9,7 +9,7 @@ from torch import Tensor
 from relfast.system.errors import unknown
 
 KINDS = ("colour", "translation", "cutout")
-CHANCES = 7  # Uniform numbers that one image takes.
+UNIFORMS = 7  # Uniform numbers that one image takes.
 
 
 def kinds(setting: str) -> tuple[str, ...]:
@@ -20,8 +20,8 @@ def kinds(setting: str) -> tuple[str, ...]:
     return names
 
 
-def _recoloured(x: Tensor, chances: Tensor) -> Tensor:
-    brightness, saturation, contrast = chances.T[..., None, None, None]
+def _recoloured(x: Tensor, uniforms: Tensor) -> Tensor:
+    brightness, saturation, contrast = uniforms.T[..., None, None, None]
     saturation, contrast = 2 * saturation, contrast + 0.5
     grey = x.mean(1, keepdim=True)
     # The three changes in one pass: none of them but brightness moves the image's mean.
@@ -29,25 +29,25 @@ def _recoloured(x: Tensor, chances: Tensor) -> Tensor:
     return torch.addcmul(torch.addcmul(offset, grey, contrast * (1 - saturation)), x, contrast * saturation)
 
 
-def _axis(length: int, chances: Tensor, chosen: tuple[str, ...]) -> tuple[Tensor, Tensor, Tensor]:
+def _axis(length: int, uniforms: Tensor, chosen: tuple[str, ...]) -> tuple[Tensor, Tensor, Tensor]:
     """For each image and position: where it is read from, whether that is inside, and whether it is cut."""
-    positions = torch.arange(length, device=chances.device)
+    positions = torch.arange(length, device=uniforms.device)
     reach, hole = round(length / 8) * ("translation" in chosen), round(length / 2) * ("cutout" in chosen)
-    source = positions + ((chances[:, :1] * (2 * reach + 1)).long() - reach)
-    into_hole = positions - ((chances[:, 1:] * (length + 1)).long() - hole // 2)
+    source = positions + ((uniforms[:, :1] * (2 * reach + 1)).long() - reach)
+    into_hole = positions - ((uniforms[:, 1:] * (length + 1)).long() - hole // 2)
     clamped = source.clamp(0, length - 1)
     return clamped, clamped == source, (into_hole >= 0) & (into_hole < hole)
 
 
-def augment(x: Tensor, chances: Tensor, chosen: tuple[str, ...]) -> Tensor:
-    """`x` is N×C×H×W, channels-last, and `chances` is N×CHANCES."""
+def augment(x: Tensor, uniforms: Tensor, chosen: tuple[str, ...]) -> Tensor:
+    """`x` is N×C×H×W, channels-last, and `uniforms` is N×UNIFORMS."""
     if "colour" in chosen:
-        x = _recoloured(x, chances[:, :3].to(x.dtype))
+        x = _recoloured(x, uniforms[:, :3].to(x.dtype))
     if not {"translation", "cutout"} & set(chosen):
         return x
     count, channels, height, width = x.shape
-    rows, rows_inside, rows_cut = (t[:, :, None] for t in _axis(height, chances[:, 3:5], chosen))
-    columns, columns_inside, columns_cut = (t[:, None] for t in _axis(width, chances[:, 5:], chosen))
+    rows, rows_inside, rows_cut = (t[:, :, None] for t in _axis(height, uniforms[:, 3:5], chosen))
+    columns, columns_inside, columns_cut = (t[:, None] for t in _axis(width, uniforms[:, 5:], chosen))
     pixels = x.permute(0, 2, 3, 1)
     if "translation" in chosen:
         sources = (rows * width + columns).view(count, -1, 1).expand(-1, -1, channels)

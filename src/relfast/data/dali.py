@@ -11,8 +11,8 @@ import torch
 from nvidia.dali import Pipeline, fn, types
 from torch import Tensor
 
+from relfast.data.feeders import Streamed
 from relfast.data.images import Images
-from relfast.data.loaders import Streamed
 from relfast.data.order import Order
 from relfast.data.resize import crop_box, from_pixels
 from relfast.system import hardware

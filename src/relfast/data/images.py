@@ -1,7 +1,7 @@
 """A set at a run's size: what the loaders and the scores read."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,6 +23,8 @@ class Images:
     original: Callable[[int], tuple[bytes, Size] | None] = lambda index: None
     labels: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     classes: dict[str, int] = field(default_factory=dict)  # Each label's name and count.
+    # For images that are made on demand: `take`, with a seed. Their fingerprint covers at most a sample.
+    ask: Callable[[np.ndarray, Sequence[int]], np.ndarray] | None = None
 
     @classmethod
     def of(cls, pixels: np.ndarray, fingerprint: str | None = None) -> "Images":

@@ -1,96 +1,19 @@
-"""How a step's images reach the device. Call `seek` before each step, and `next` inside it."""
+"""Chooses and makes the loader that `--loader` means."""
 
 import importlib.util
-from abc import ABC, abstractmethod
-from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
-from torch import Tensor
 
 from relfast.data.decoding import fits_on_disk
+from relfast.data.feeders import Asked, Cached, Resident, Streamed
 from relfast.data.images import Images
 from relfast.data.order import Order
 from relfast.data.source import Source
 from relfast.system import hardware
 from relfast.system.errors import UserError
-from relfast.system.feed import Feed
 from relfast.system.size import Size
 
 _RESIDENT_SHARE = 0.25  # Of the device's memory.
-_STEPS_AHEAD = 4
-
-
-class Resident:
-    """Holds the images on the device, so that a step's batches are one gather."""
-
-    def __init__(self, images: Images, order: Order, device: torch.device) -> None:
-        self._images = _empty(images, images.count, device)
-        start = 0
-        for batch in images.batches():
-            self._images[start : start + len(batch)] = batch.permute(0, 2, 3, 1)
-            start += len(batch)
-        self._indices = Feed(order.rows, device)
-
-    def seek(self, step: int) -> None:
-        self._indices.seek(step)
-
-    def next(self) -> Tensor:
-        """All of one step's images: uint8, N×C×H×W, channels-last."""
-        return self._images.index_select(0, self._indices.next()).permute(0, 3, 1, 2)
-
-
-def _empty(images: Images, count: int, device: torch.device) -> Tensor:
-    shape = (count, images.size.height, images.size.width, images.channels)
-    return torch.empty(shape, dtype=torch.uint8, device=device)
-
-
-class Streamed(ABC):
-    """Fills one buffer before each step. A captured step reads it wherever its images came from."""
-
-    def __init__(self, images: Images, order: Order, device: torch.device) -> None:
-        self._images, self._order = images, order
-        self._buffer = _empty(images, order.per_rank, device)
-        self._filled = torch.cuda.Event() if device.type == "cuda" else None
-        self._in_flight: Tensor | None = None
-
-    @abstractmethod
-    def _fetch(self, step: int) -> Tensor:
-        """The step's images, N×H×W×C, on any device."""
-
-    def _from_host(self, step: int) -> Tensor:
-        images = torch.from_numpy(self._images.take(self._order.rows(step, 1)[0]))
-        if not self._buffer.is_cuda:
-            return images
-        with torch.cuda.device(self._buffer.device):  # A new thread would start on the first GPU.
-            return images.pin_memory()
-
-    def seek(self, step: int) -> None:
-        # The last copy's source is kept until it is done, which also keeps the host one step ahead at most.
-        if self._filled:
-            self._filled.synchronize()
-        self._in_flight = self._fetch(step)
-        self._buffer.copy_(self._in_flight, non_blocking=True)
-        if self._filled:
-            self._filled.record()
-
-    def next(self) -> Tensor:
-        return self._buffer.permute(0, 3, 1, 2)
-
-
-class Cached(Streamed):
-    """Reads the coming steps' images from the disk, on other threads."""
-
-    def __init__(self, images: Images, order: Order, device: torch.device) -> None:
-        super().__init__(images, order, device)
-        self._threads = ThreadPoolExecutor(_STEPS_AHEAD if device.type == "cuda" else 1)
-        self._coming: dict[int, Future[Tensor]] = {}
-
-    def _fetch(self, step: int) -> Tensor:
-        self._coming = {
-            number: self._coming.get(number) or self._threads.submit(self._from_host, number)
-            for number in range(step, step + _STEPS_AHEAD + 1)
-        }
-        return self._coming.pop(step).result()
 
 
 def has_dali() -> bool:
@@ -99,6 +22,15 @@ def has_dali() -> bool:
 
 def choose(name: str, source: Source, size: Size, channels: int, device: torch.device) -> str:
     """The loader that `--loader` means."""
+    if source.is_dataset:
+        if name in ("auto", "dataset"):
+            return "dataset"
+        if name != "resident" or source.is_random:
+            raise UserError(
+                f"--loader {name} cannot serve {source.name}, which has to be asked for its images"
+            )
+    elif name == "dataset":
+        raise UserError("--loader dataset is for a Dataset that is given to relfast.fit")
     if name == "auto":
         if source.count * size.width * size.height * channels <= _RESIDENT_SHARE * hardware.memory(device):
             return "resident"
@@ -117,4 +49,6 @@ def create(name: str, images: Images, order: Order, device: torch.device) -> Res
         from relfast.data.dali import Dali
 
         return Dali(images, order, device)
-    return (Resident if name == "resident" else Cached)(images, order, device)
+    if name == "resident":
+        return Resident(images, order, device)
+    return (Asked if name == "dataset" else Cached)(images, order, device)

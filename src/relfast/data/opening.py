@@ -1,12 +1,15 @@
-"""What `--data` can name."""
+"""Opens whatever `--data` can name, and images that a caller has in memory."""
 
 import os
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
 
-from relfast.data import array_files, arrays, torchvision_sets
+from relfast.data import array_files, arrays, dataset, torchvision_sets
 from relfast.data.cache import Cache, stamp
 from relfast.data.containers import open_container
 from relfast.data.demo import Demo
@@ -25,11 +28,32 @@ def _labelled(
     return arrays.Array(name, found[0], partial(np.asarray, found[1]), cache, rules)
 
 
-def open_source(name: str, writable: bool = True, version: int = DATA_VERSION) -> Source:
+def _no_labels() -> np.ndarray:
+    raise UserError("--conditional needs classes. Give a TensorDataset of the images and their labels")
+
+
+def _in_memory(data: Any, rules: Rules) -> Source:
+    if isinstance(data, Tensor | np.ndarray):
+        name = f"<{type(data).__name__}>"
+        unwritten = Cache(name, None, writable=False, version=rules.version)
+        return arrays.Array(name, dataset.as_array(data), _no_labels, unwritten, rules)
+    if isinstance(data, IterableDataset) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+        advice = ". Give its dataset" if isinstance(data, DataLoader) else ""
+        raise UserError(
+            "the images must be a path, a tensor, an array or a map-style Dataset, "
+            f"not a {type(data).__name__}{advice}"
+        )
+    return dataset.Dataset(data)
+
+
+def open_source(data: Any, writable: bool = True, version: int = DATA_VERSION) -> Source:
     """Unless `writable`, nothing is cached or downloaded. `version` is that of the rules to read it by."""
     if version not in RULES:
         raise UserError(f"this relfast does not know data version {version}. Upgrade it")
     rules = RULES[version]
+    if not isinstance(data, str | os.PathLike):
+        return _in_memory(data, rules)
+    name = os.fspath(data)
     if name in NAMES:
         source = (
             Demo()

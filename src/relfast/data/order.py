@@ -12,6 +12,7 @@ class Order:
 
     def __init__(self, seed: int, images: int, batches: int, batch_size: int, world: World = ALONE) -> None:
         self._images, self._shape, self._mine = images, (batches, batch_size), world.part(batch_size)
+        self.key = (seed, world.rank)  # For whatever else is random about this rank's images.
         self.per_step = batches * batch_size
         self.per_rank = self.per_step // world.size
         self._epoch = functools.lru_cache(2)(lambda n: np.random.default_rng([seed, n]).permutation(images))

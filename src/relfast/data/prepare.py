@@ -131,9 +131,12 @@ def prepare(
     source: Source, size: Size, channels: int, labelled: bool = False, keep_pixels: bool = True
 ) -> tuple[Images, list[str]]:
     """The images, and the report's lines. Without `keep_pixels`, files are decoded when they are taken."""
-    if ready := source.ready(size, channels):
-        images, report = Images.of(*ready), list(source.notes)
-        kept: Sequence[int] = range(images.count)
+    report = list(source.notes)
+    kept: Sequence[int] = range(source.count)
+    if source.is_dataset:
+        images = source.streamed(size, channels)
+    elif ready := source.ready(size, channels):
+        images = Images.of(*ready)
         if isinstance(pixels := ready[0], np.memmap) and pixels.filename:
             images = dataclasses.replace(images, take=_mapped(pixels.filename, pixels.shape, pixels.offset))
     else:

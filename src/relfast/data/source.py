@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from relfast.data.cache import Cache
+from relfast.data.images import Images
 from relfast.data.rules import Rules
 from relfast.system.size import Size
 
@@ -72,6 +73,9 @@ class Source(ABC):
     fingerprint_suffix = b""  # Whatever decides the pixels, beside the items' digests.
     notes: Sequence[str] = ()  # On what was passed over, and how the values are read.
     is_files = False  # Whether these are image files that can be read in any order.
+    is_dataset = False  # Whether it is asked for its images as they are needed.
+    is_random = False  # Whether an image may differ each time that it is asked for.
+    is_resizable = True  # Whether the images' size is incidental, as that of photos is.
 
     @abstractmethod
     def labels(self, indices: Sequence[int]) -> Labels:
@@ -80,6 +84,10 @@ class Source(ABC):
     def ready(self, size: Size, channels: int) -> tuple[np.ndarray, str] | None:
         """All the pixels and their fingerprint, if they need no cache."""
         return None
+
+    def streamed(self, size: Size, channels: int) -> Images:
+        """Those of a Dataset."""
+        raise NotImplementedError
 
     def read(self, index: int, target: Target) -> Item:
         """One image of a source that is not ready."""

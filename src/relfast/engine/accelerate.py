@@ -6,51 +6,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from relfast.engine import self_check
+from relfast.engine import compiling, self_check
 from relfast.engine.step import Step
 from relfast.ops import extension
 from relfast.system import world
 
 _WARM_UP_CALLS = 3
 KERNELS, COMPILER, GRAPH = "the fused kernels", "torch.compile", "a CUDA graph"
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_flatten(tree)[0] if leaf is not None]
-
-
-def _filler(like: Any) -> Callable[[Any], Any]:
-    """The inverse of `_tensors`, for trees that have this one's form."""
-    leaves, form = tree_flatten(like)
-    present = [leaf is not None for leaf in leaves]
-
-    def fill(tensors: Any) -> Any:
-        stream = iter(tensors)
-        return tree_unflatten([next(stream) if there else None for there in present], form)
-
-    return fill
-
-
-def _compiled(function: Callable[..., Any], example: tuple[Any, ...]) -> Callable[..., Any]:
-    # torch.compile refuses code that reads or differentiates autograd's graph. A trace of that code
-    # is a flat list of operations, backward passes included, and it takes that whole.
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    fillers = [_filler(example)]
-
-    def flat(*tensors: Tensor) -> list[Tensor]:
-        result = function(*fillers[0](tensors))
-        fillers.append(_filler(result))
-        return _tensors(result)
-
-    traced = make_fx(flat)(*_tensors(example))
-    traced.graph.eliminate_dead_code()
-    traced.recompile()
-    compiled = torch.compile(traced, fullgraph=True, dynamic=False)
-    return lambda *inputs: fillers[1](compiled(*_tensors(inputs)))
 
 
 def _attempt(step: Step, work: Callable[[], str | None]) -> str | None:
@@ -66,12 +29,12 @@ def _attempt(step: Step, work: Callable[[], str | None]) -> str | None:
 def _try_compiling(step: Step) -> str | None:
     """Compile the gradients, or say why that failed and leave the step as it is."""
     eager = step.differentiate
-    functions: dict[str, Callable[..., Any]] = {}
+    functions: dict[object, Callable[..., Any]] = {}
 
-    def differentiate(role: Any, *inputs: Any) -> Any:
-        if role not in functions:
-            functions[role] = _compiled(partial(eager, role), inputs)
-        return functions[role](*inputs)
+    def differentiate(update: Any, *inputs: Any) -> Any:
+        if update not in functions:
+            functions[update] = compiling.compiled(partial(eager, update), inputs)
+        return functions[update](*inputs)
 
     def first_call() -> None:
         with step.rehearsal(), world.muted():
@@ -148,7 +111,12 @@ def checked(step: Step, compiles: bool) -> Accelerated:
         problems[KERNELS] = problem
 
     launch: Callable[[], None] = step
-    if not compiles and not has_graphs(step.device):
+    captures = has_graphs(step.device)
+    if compiles and step.untraceable:
+        problems[COMPILER], compiles = step.untraceable, False
+    if captures and (step.untraceable or step.reseeds_midway):
+        problems[GRAPH], captures = step.untraceable or "micro-batches repeat their random numbers", False
+    if not compiles and not captures:
         return Accelerated(_numbered(step, launch), problems)
 
     def record() -> None:
@@ -161,7 +129,7 @@ def checked(step: Step, compiles: bool) -> Accelerated:
             problems[COMPILER] = _try_compiling(step) or _attempt(step, lambda: expected.disagreement(step))
             if problems[COMPILER]:
                 step.differentiate = eager
-        if has_graphs(step.device):
+        if captures:
             problems[GRAPH] = _attempt(step, record) or _attempt(step, lambda: expected.disagreement(launch))
             if problems[GRAPH]:
                 launch = step
@@ -173,7 +141,7 @@ def checked(step: Step, compiles: bool) -> Accelerated:
 
 def prepare(step: Step, compiles: bool) -> tuple[Callable[[int], None], bool]:
     """A function that takes the step with a given number, and whether that step is compiled."""
-    if compiles:
+    if compiles and not step.untraceable:
         print("Compiling, which takes up to a minute the first time.", flush=True)
     take_step, problems = checked(step, compiles)
     for level, problem in problems.items():

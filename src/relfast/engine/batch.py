@@ -1,48 +1,43 @@
-"""One update's inputs, and how they become what the critic sees."""
+"""One update's inputs, and what the engine asks of their source."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from relfast.data import augment
-from relfast.recipes.config import Recipe
-
-CHANCES = 1 + 2 * augment.CHANCES  # For a real image's flip, its augmentation, and a fake's.
+from relfast.losses.twice import map_tensors
 
 
 class Batch(NamedTuple):
     """Each has a row for each image; `mix` has one for each sample, which may pack several."""
 
-    images: Tensor  # uint8, channels-last.
+    images: Tensor
     noise: Tensor
-    mix: Tensor
+    mix: Tensor  # Where the "gp" penalty is taken, between a real and a fake.
     labels: Tensor | None  # The reals', which the fakes share.
-    chances: Tensor | None
+    uniforms: Tensor | None  # What decides each image's augmentation.
 
     def part(self, number: int, parts: int) -> "Batch":
-        return tree_map_only(Tensor, lambda x: x.chunk(parts)[number], self)
+        return map_tensors(lambda x: x.chunk(parts)[number], self)
 
 
-def _shown(recipe: Recipe, x: Tensor, chances: Tensor | None) -> Tensor:
-    if chances is not None:
-        x = augment.augment(x, chances, augment.kinds(recipe.augment))
-    if recipe.pack == 1:
-        return x
-    # Neighbours are joined along their channels, which stay last.
-    return x.unflatten(0, (-1, recipe.pack)).permute(0, 3, 4, 1, 2).flatten(3).permute(0, 3, 1, 2)
+class Batches(Protocol):
+    """All but `seek` may be compiled and replayed, so they must not read from the device or ask the host."""
 
+    size: int  # The samples in an update, over all ranks.
+    images_per_step: int  # Real ones, likewise.
 
-def reals(recipe: Recipe, batch: Batch, dtype: torch.dtype) -> Tensor:
-    images, chances = batch.images, batch.chances
-    if chances is not None and recipe.flip == "on":
-        images = torch.where(chances[:, -1, None, None, None] < 0.5, images.flip(3), images)
-    x = images.to(torch.promote_types(dtype, torch.float32)).div_(127.5).sub_(1).to(dtype)
-    return _shown(recipe, x, None if chances is None else chances[:, : augment.CHANCES])
+    def seek(self, step: int) -> None:
+        """Get ready for this step. Its batches must follow from its number alone."""
 
+    def draw(self) -> list[Batch]:
+        """This rank's part of each update's batch."""
 
-def fakes(recipe: Recipe, batch: Batch, generated: Tensor) -> Tensor:
-    return _shown(
-        recipe, generated, None if batch.chances is None else batch.chances[:, augment.CHANCES : -1]
-    )
+    def example(self, size: int) -> Batch:
+        """A batch of this many samples with the right shapes, which leaves the source as it was."""
+
+    def reals(self, batch: Batch, dtype: torch.dtype) -> Tensor:
+        """The batch's images as the critic is to see them."""
+
+    def fakes(self, batch: Batch, generated: Tensor) -> Tensor:
+        """The same for the generator's images."""

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from relfast.system import hardware
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 P = ParamSpec("P")
 R = TypeVar("R")
 _aten = torch.ops.aten
@@ -22,6 +23,7 @@ _PRODUCTS = {
     _aten.convolution_backward.default,
     _aten.mm.default,
     _aten.addmm.default,
+    _aten.bmm.default,
 }
 
 

@@ -7,10 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import relfast
 from relfast import reference
 from relfast.engine.step import Step
+from relfast.ops.losses import discriminator_loss
+from relfast.ops.norm_penalty import gradient_norm_penalty
 
+_OPS: dict[str, Callable[..., Tensor]] = {
+    "discriminator_loss": discriminator_loss,
+    "gradient_norm_penalty": gradient_norm_penalty,
+}
 # Between them they have every family and every form, and the sizes reach each way of launching.
 _LOSSES = {"rasgan": (33, 4100), "rlsgan": (33, 4100), "hinge": (33,), "wgan": (33,)}
 _GRADIENT_SHAPES = [(2, 3, 5, 7), (5, 3, 40, 41)]
@@ -42,7 +47,7 @@ def _value_and_gradients(op: Callable[..., Tensor], tensors: list[Tensor], rest:
 def kernels(device: torch.device, dtype: torch.dtype) -> str | None:
     """Where the fused ops differ from the reference, which runs on the CPU in float64."""
     for name, tensors, rest in _kernel_cases(dtype, torch.Generator().manual_seed(0)):
-        actual = _value_and_gradients(getattr(relfast, name), [x.to(device) for x in tensors], rest)
+        actual = _value_and_gradients(_OPS[name], [x.to(device) for x in tensors], rest)
         expected = _value_and_gradients(getattr(reference, name), [x.double() for x in tensors], rest)
         tolerance = max(1e-4, torch.finfo(tensors[0].dtype).eps)
         for ours, theirs in zip(actual, expected, strict=True):
@@ -113,6 +118,8 @@ class EagerStep:
                 for name, weight in network.views(network.master).items()
             ]
             effects[f"{role}'s update"] = torch.cat(changes)
+            for name, buffer in network.buffers().items():
+                effects[f"{role}'s {name}"] = buffer.double() - start[f"{role}.buffers.{name}"].double()
         return effects
 
     def errors(self, launch: Callable[[], None]) -> dict[str, float]:

@@ -6,14 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from relfast.models.layers import last
+from relfast.system.layout import flatten_channels_last
 
 _FIRST_ROUNDS = 15  # From a random vector, one round would underestimate σ.
 
 
 def _matrix(weight: Tensor, transposed: bool) -> Tensor:
     """A view of a channels-last weight, with a row for each output channel."""
-    return last(weight).view(-1, weight.shape[1]).T if transposed else last(weight)
+    return (
+        flatten_channels_last(weight).view(-1, weight.shape[1]).T
+        if transposed
+        else flatten_channels_last(weight)
+    )
 
 
 class SpectralNorm:
@@ -78,7 +82,9 @@ class SpectralNorm:
         layers = zip(self.names, self._weights, self._gradients, self._sigmas, self._dots[:, 0], strict=True)
         for name, weight, gradient, sigma, dot in layers:
             torch.div(of_normalised[name], sigma, out=gradient)
-            torch.dot(last(gradient).view(-1), last(weight).view(-1), out=dot)
+            torch.dot(
+                flatten_channels_last(gradient).view(-1), flatten_channels_last(weight).view(-1), out=dot
+            )
         torch.mul(self.u, self._dots / self.sigma, out=self._scaled_u)
         for matrix, u, v in zip(self._gradient_matrices, self._scaled_us, self._vs, strict=True):
             matrix.addmm_(u[:, None], v[None], alpha=-1)

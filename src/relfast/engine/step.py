@@ -1,162 +1,142 @@
-"""The step, for every device: the paper's (Algorithms 1 and 2) or one pass. The host never reads from it."""
+"""Runs the algorithm on a device, over ranks and micro-batches, and holds its state.
+
+The host never reads from a step, so that it can be replayed from a CUDA graph.
+"""
 
 import contextlib
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from relfast import models
-from relfast.data import loaders
-from relfast.data.images import Images
-from relfast.data.order import Order
-from relfast.engine import half
-from relfast.engine.batch import CHANCES, Batch
-from relfast.engine.gradients import Factors, Gradients, Result, Role
+from relfast.engine import algorithm, half, micro_batches
+from relfast.engine.algorithm import Result, Update, critic_update, generator_update
+from relfast.engine.batch import Batch, Batches
+from relfast.engine.features import Features
+from relfast.engine.gan import Gan, Losses, Scales
 from relfast.engine.history import History
+from relfast.engine.network import Network
+from relfast.engine.objective import Objective, Terms
+from relfast.engine.optimiser import Optimiser
 from relfast.engine.trainable import Trainable
-from relfast.losses.names import CustomLoss
 from relfast.ops import extension
-from relfast.recipes.config import Recipe
-from relfast.recipes.schedule import schedule
+from relfast.system import seeding
 from relfast.system.feed import Feed
 from relfast.system.world import ALONE, World
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def micro_batches(samples: int, most: int | None) -> int:
-    """The fewest equal parts of at most `most` samples."""
-    return next(
-        parts for parts in range(math.ceil(samples / (most or samples)), samples + 1) if not samples % parts
-    )
+# From a first step and a count, to a row for each step: the critic's and the generator's learning rates, what
+# multiplies the penalty, and how far the generator's average moves.
+Schedule = Callable[[int, int], np.ndarray]
 
 
 class Step:
-    """Call `seek(n)` and then the step itself, which may be replayed from a graph."""
+    """Call `seek(n)` and then the step itself. `batches` gives a batch for each of the `updates`."""
 
     def __init__(
         self,
-        recipe: Recipe,
-        images: Images,
-        device: torch.device,
+        generator: Network,
+        critic: Network,
+        batches: Batches,
+        objective: Objective,
+        schedule: Schedule,
         *,
-        loader: str = "resident",
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+        updates: Sequence[Update] = (critic_update, generator_update),
+        generator_optimiser: Optimiser = Optimiser(),  # noqa: B008 - It is immutable.
+        critic_optimiser: Optimiser = Optimiser(),  # noqa: B008
+        features: Network | None = None,
+        averaged: bool = True,
         micro_batch: int | None = None,
+        seed: int = 0,
         world: World = ALONE,
-        custom_loss: CustomLoss | None = None,
-        dtype: torch.dtype | None = None,
     ) -> None:
-        self.recipe, self.device, self.world = recipe, device, world
+        self.batches, self.device, self.dtype, self.world = batches, device, dtype, world
+        self._updates, self._seed, self._number = updates, seed, 0
         extension.available(device.type)  # Its trial of a kernel is no part of a step.
-        self.dtype = dtype = dtype or DTYPES[recipe.precision]
-        generator, critic = models.build(recipe, recipe.seed)
-        self.generator = Trainable(generator, recipe, recipe.generator_norm == "spectral", dtype, device)
-        self.critic = Trainable(critic, recipe, recipe.critic_norm == "spectral", dtype, device)
-        self._average = self.generator.effective().clone() if recipe.average else None
+        self.generator = Trainable(generator, generator_optimiser, dtype, device, averaged)
+        self.critic = Trainable(critic, critic_optimiser, dtype, device)
+        self.history = History(objective.names, batches.size, device)
+        self.schedule = Feed(schedule, device)
+        self._parts = micro_batches.count(batches.size // world.size, micro_batch)
 
-        self.gradients = Gradients(generator, critic, recipe, custom_loss or recipe.base_loss, world)
-        self.differentiate: Callable[..., Result] = half.adapted(self.gradients, dtype, device)
-        self._logits = half.adapted(self.gradients.logits, dtype, device)
-        self._parts = micro_batches(recipe.batch_size // world.size, micro_batch)
-        self._roles: list[Role] = ["critic"] * recipe.critic_updates
-        self._roles += ["generator"] * recipe.generator_updates
-        if recipe.updates == "one-pass":
-            self._roles = ["both"]
+        networks = [generator, critic, *([features] if features else [])]
+        self._is_random = any(network.may_be_random for network in networks)
+        self.untraceable = next((network.untraceable for network in networks if network.untraceable), None)
+        stage = Features(features, dtype, device) if features else None
+        size = batches.size // world.size // self._parts
+        with self.rehearsal():  # It tries the critic.
+            self.gan = Gan(self.generator, self.critic, stage, batches, objective, dtype, size, world)
+        self.differentiate: Callable[..., Result] = half.adapted(self._differentiate, dtype, device)
+        self._logits = half.adapted(micro_batches.logits, dtype, device)
 
-        self._real_batches = sum(
-            r != "generator" or self.gradients.generator_needs_reals for r in self._roles
-        )
-        order = Order(recipe.seed, images.count, self._real_batches, recipe.batch_size * recipe.pack, world)
-        self.images_per_step = order.per_step
-        self._data = loaders.create(loader, images, order, device)
-        self._labels = (
-            Feed(lambda *span: images.labels[order.rows(*span)], device) if recipe.classes else None
-        )
-        self._schedule = Feed(lambda *span: schedule(recipe, *span), device)
-        self.history = History(recipe.batch_size, device)
-        self._no_penalty = torch.zeros(2, device=device)
-        self._random = torch.Generator(device)
-        self._first_seed = int(np.random.default_rng(recipe.seed).integers(2**62))
-        updates, pictures = len(self._roles), recipe.batch_size * recipe.pack
-        self._noise = torch.empty(updates, pictures, recipe.noise, device=device)
-        self._mix = torch.empty(updates, recipe.batch_size, device=device)
-        varied = recipe.augment != "none" or recipe.flip == "on"
-        self._chances = torch.empty(updates, pictures, CHANCES, device=device) if varied else None
+    def _reseed(self, *place: int) -> None:
+        """A network's random numbers follow from the step's number, so a checkpoint needs no random state."""
+        if self._is_random:
+            seeding.seed([self._seed, self._number, self.world.rank, *place, len(place)], self.device)
 
     def seek(self, step: int) -> None:
-        # A step's randomness follows from its number, so a checkpoint needs no generator's state.
-        # It is drawn here, as torch's versions differ in how a graph takes a generator.
-        self._random.manual_seed(self._first_seed + step)
-        self._noise.normal_(generator=self._random)
-        for uniform in (self._mix, self._chances):
-            if uniform is not None:
-                uniform.uniform_(generator=self._random)
-        for table in (self._data, self._labels, self._schedule, self.history):
-            if table:
-                table.seek(step)
+        self._number = step
+        for table in (self.batches, self.schedule, self.history):
+            table.seek(step)
+        self._reseed()
 
-    def draw(self) -> list[Batch]:
-        """This rank's part of each update's batch. Every rank holds the random numbers of the whole."""
-
-        def mine(whole: Tensor) -> Tensor:
-            return whole[:, self.world.part(whole.shape[1])]
-
-        images = self._data.next().unflatten(0, (self._real_batches, -1))
-        labels = self._labels.next().view(self._real_batches, -1) if self._labels else None
-        noise, mix = mine(self._noise), mine(self._mix)
-        chances = None if self._chances is None else mine(self._chances)
-        # A generator loss that ignores the reals has drawn none, and is given the critic's.
-        rows = [min(i, self._real_batches - 1) for i in range(len(self._roles))]
-        return [
-            Batch(
-                images[row],
-                noise[i],
-                mix[i],
-                None if labels is None else labels[row],
-                None if chances is None else chances[i],
-            )
-            for i, row in enumerate(rows)
-        ]
+    @torch.enable_grad()
+    def _differentiate(self, update: Update, batch: Batch, scales: Scales, losses: Losses | None) -> Result:
+        return update(self.gan, batch, scales, losses)
 
     @torch.no_grad()
     def __call__(self) -> None:
-        lr_critic, lr_generator, penalty_weight, average_rate = self._schedule.next()
-        results = []
-        for role, batch in zip(self._roles, self.draw(), strict=True):
-            factors = Factors(self.critic.scale, self.generator.scale, penalty_weight * self.critic.scale)
-            results.append(self._collect(role, batch, factors))
-            for network, lr, idle in (
-                (self.critic, lr_critic, "generator"),
-                (self.generator, lr_generator, "critic"),
-            ):
-                if role != idle:
-                    self.world.sum_(network.gradient)
-                    network.update(lr)
-        if self._average is not None:
-            self._average.lerp_(self.generator.effective(), average_rate)
-        critic, generator = results[self.recipe.critic_updates - 1], results[-1]
-        real, fake, loss_d, loss_g = *critic.verdict[:3], generator.verdict.loss_g
-        assert loss_d is not None and loss_g is not None  # noqa: PT018
-        penalty = self._no_penalty if critic.penalty is None else self.world.sum_(critic.penalty)
-        self.history.record(loss_d, loss_g, penalty, real, fake)
+        terms: Terms = {}
+        logits: list[Tensor] = []
+        turns = iter(range(len(self._updates)))
 
-    def _collect(self, role: Role, batch: Batch, factors: Factors) -> Result:
-        """Leave this rank's gradients with the networks. The rest of the result is returned."""
-        parts, verdict, penalties = [batch], None, []
+        def backward(update: Update, batch: Batch, penalty_weight: Tensor) -> None:
+            losses, shares = self._accumulate(
+                update, batch, self._scales(update, penalty_weight), next(turns)
+            )
+            terms.update(losses.terms, **shares)
+            if update is not generator_update:
+                logits[:] = losses.mean_logits
+
+        updates = zip(self._updates, self.batches.draw(), strict=True)
+        algorithm.step(self.gan, updates, self.schedule.next(), backward)
+        self.history.record(terms, *logits)
+
+    def _scales(self, update: Update, penalty_weight: Tensor) -> Scales:
+        generator = None if update is critic_update else self.generator.loss_scale
+        if update is generator_update:
+            return Scales(None, generator, None)
+        return Scales(self.critic.loss_scale, generator, penalty_weight * self.critic.loss_scale)
+
+    def _accumulate(self, update: Update, batch: Batch, scales: Scales, turn: int) -> tuple[Losses, Terms]:
+        """Leave the whole batch's gradients with the networks. Returns what there is to log."""
+        parts, losses, shares = [batch], None, Terms()
         if self._parts > 1:
             parts = [batch.part(number, self._parts) for number in range(self._parts)]
-            real, fake = torch.cat([self._logits(part) for part in parts], 1)
-            verdict = self.gradients.weigh(role, real, fake, factors)
+            real, fake = self._logits(self.gan, update, parts, lambda number: self._reseed(turn, number))
+            losses = self.gan.losses(real, fake, scales)
         for number, part in enumerate(parts):
-            result = self.differentiate(role, part, factors, verdict and verdict.part(number, len(parts)))
-            for network, gradients in ((self.critic, result.critic), (self.generator, result.generator)):
-                if gradients:
-                    network.collect(gradients, add=number > 0)
-            penalties += [] if result.penalty is None else [result.penalty]
-        return Result(result.verdict, penalty=sum(penalties[1:], penalties[0]) if penalties else None)
+            if losses:
+                self._reseed(turn, number)
+            result = self.differentiate(update, part, scales, losses and losses.part(number, len(parts)))
+            pairs = ((self.critic, result.critic), (self.generator, result.generator))
+            updated = [(network, gradients) for network, gradients in pairs if gradients]
+            for network, gradients in updated:
+                network.collect(gradients.parameters, add=number > 0)
+                for name, share in gradients.shares.items():
+                    shares[name] = shares[name] + share if number else share
+        for network, _ in updated:
+            self.world.sum_(network.gradient)
+        if shares and self.world.size > 1:
+            shares = dict(zip(shares, self.world.sum_(torch.stack(list(shares.values()))), strict=True))
+        return result.losses, shares
+
+    @property
+    def reseeds_midway(self) -> bool:
+        """Each micro-batch is computed twice with the same random numbers, which a graph cannot do."""
+        return self._is_random and self._parts > 1
 
     def skipped(self) -> bool:
         """Whether either network's last update was skipped. This waits for the device."""
@@ -164,18 +144,14 @@ class Step:
 
     def skipped_updates(self, done: int) -> int:
         """How many updates of the first `done` steps had a gradient that was not finite."""
-        planned = done * (self.recipe.critic_updates + self.recipe.generator_updates)
-        return planned - self.critic.updates - self.generator.updates
-
-    def sampling_weights(self) -> dict[str, Tensor]:
-        """The generator to score and to save: the average, if the recipe keeps one."""
-        return self.generator.views(self.generator.effective() if self._average is None else self._average)
+        planned = sum(2 if update is algorithm.one_pass_update else 1 for update in self._updates)
+        return done * planned - self.critic.updates - self.generator.updates
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors that, with the step's number, decide everything that follows."""
         parts = {"critic": self.critic.state(), "generator": self.generator.state()}
-        if self._average is not None:
-            parts["average"] = self.generator.views(self._average)
+        if self.generator.average is not None:
+            parts["average"] = self.generator.views(self.generator.average)
         state = {f"{part}.{name}": x for part, tensors in parts.items() for name, x in tensors.items()}
         return state | {"history": self.history.rows}
 
@@ -186,18 +162,13 @@ class Step:
         self.critic.refresh()
         self.generator.refresh()
 
-    def start_from(self, state: Mapping[str, Tensor]) -> None:
-        """Take another run's weights, and its average for the generator's. The classes may differ."""
-        for name, tensor in self.state().items():
-            averaged = name.replace("generator.weights.", "average.")
-            theirs = state.get(averaged, state.get(name))
-            if theirs is not None and ".weights." in name:
-                shared = tuple(map(slice, map(min, tensor.shape, theirs.shape)))
-                tensor[shared] = theirs[shared].to(tensor)
+    def start_from(self, weights: Mapping[str, Tensor]) -> None:
+        """Take some of the state's tensors from another run."""
+        self.load(self.state() | dict(weights))
         for network in (self.critic, self.generator):
             if network.spectral:
                 network.spectral.settle()
-            network.refresh()
+                network.refresh()
 
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[None]:

@@ -1,23 +1,24 @@
-"""A network with its master weights and its optimiser."""
+"""A network with its master weights, its optimiser and its average."""
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim.adam import adam
+from torch import Tensor
 
-from relfast import models
-from relfast.engine import half, muon
+from relfast.engine.network import Network
+from relfast.engine.optimiser import Optimiser, OptimiserState
 from relfast.engine.spectral import SpectralNorm
-from relfast.models.layers import last
-from relfast.recipes.config import Recipe
+from relfast.system import modules
 
 _FIRST_SCALE, _STEPS_BEFORE_DOUBLING = 1024.0, 1000
 
 
 def _matrix(weight: Tensor) -> Tensor:
-    return last(weight) if weight.ndim == 4 else weight
+    """A view with a row for each output. The columns are in the order of memory, which Muon ignores."""
+    columns = weight[0].numel()
+    return weight.as_strided((len(weight), columns), (columns, 1))
 
 
 def _copy(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor], groups: list[list[str]]) -> None:
@@ -29,61 +30,75 @@ class Trainable:
     """Master weights, gradients and Adam's moments each lie in one flat float32 buffer, so that an
     update is a few kernels whatever the number of layers.
 
-    The network itself holds working copies, cast and normalised once after each update.
+    The module itself holds working copies, cast and normalised once after each update.
     """
 
     def __init__(
-        self, network: nn.Module, recipe: Recipe, spectral: bool, dtype: torch.dtype, device: torch.device
+        self,
+        network: Network,
+        optimiser: Optimiser,
+        dtype: torch.dtype,
+        device: torch.device,
+        averaged: bool = False,
     ) -> None:
-        self.network = network.to(device).to(memory_format=torch.channels_last)
-        self.parameters = list(network.parameters())
-        self._recipe = recipe
-        self._dtype, wide = dtype, torch.promote_types(dtype, torch.float32)
+        network.place(device)
+        self.network, self.module, self._dtype = network, network.module, dtype
+        self._named = {name: x for name, x in self.module.named_parameters() if x.requires_grad}
+        self.parameters = list(self._named.values())
+        wide = torch.promote_types(dtype, torch.float32)
+
         # Adam's parameters come first in the buffers, and Muon's after them.
-        named = dict(network.named_parameters())
-        by_muon = models.hidden_weights(network) if recipe.optimiser == "muon" else []
-        layout = [*(name for name in named if name not in by_muon), *by_muon]
-        *starts, size = itertools.accumulate((named[name].numel() for name in layout), initial=0)
+        by_muon = [name for name in network.muon if name in self._named and optimiser.uses_muon]
+        layout = [*(name for name in self._named if name not in by_muon), *by_muon]
+        *starts, size = itertools.accumulate((self._named[name].numel() for name in layout), initial=0)
         self._starts = dict(zip(layout, starts, strict=True))
-        self._split = self._starts[by_muon[0]] if by_muon else size
-        self.master, self.gradient, self._mean, self._square = (
-            torch.zeros(length, dtype=wide, device=device)
-            for length in (size, size, self._split, self._split)
-        )
-        self._updates, self.skipped = torch.zeros((), device=device), torch.zeros((), device=device)
-        # float16's small gradients would be flushed to zero, so its losses are multiplied by `scale`.
+        self.master, self.gradient = (torch.zeros(size, dtype=wide, device=device) for _ in range(2))
+        self._masters, self._gradients = self.views(self.master), self.views(self.gradient)
+        matrices = [(_matrix(self._masters[name]), _matrix(self._gradients[name])) for name in by_muon]
+        split = self._starts[by_muon[0]] if by_muon else size
+        self._optimiser = OptimiserState(optimiser, self.master, self.gradient, split, matrices, dtype)
+
+        self.skipped = torch.zeros((), device=device)
+        # float16's small gradients would be flushed to zero, so its losses are multiplied by `loss_scale`.
         self._scaled = dtype == torch.float16
-        self.scale = torch.tensor(_FIRST_SCALE if self._scaled else 1.0, device=device)
+        self.loss_scale = torch.tensor(_FIRST_SCALE if self._scaled else 1.0, device=device)
         self._steady = torch.zeros((), dtype=torch.int32, device=device)
 
-        self._masters, self._gradients = self.views(self.master), self.views(self.gradient)
-        self._matrices = [(_matrix(self._masters[name]), _matrix(self._gradients[name])) for name in by_muon]
-        self._muon = half.adapted(muon.update, dtype, device)
-        kept_wide = models.wide_weights(network)
-        for name, parameter in network.named_parameters():
+        for name, parameter in self._named.items():
             self._masters[name].copy_(parameter.detach())
-            parameter.data = parameter.data.to(wide if name in kept_wide else dtype)
-        self.working = {name: parameter.detach() for name, parameter in network.named_parameters()}
+        for name, tensor in (*self.module.named_parameters(), *self.module.named_buffers()):
+            if tensor.is_floating_point():
+                tensor.data = tensor.data.to(wide if name in network.float32 else network.input_dtype(dtype))
+        self.working = {name: parameter.detach() for name, parameter in self._named.items()}
 
-        normalised = models.spectral_weights(network, recipe.arch) if spectral else {}
-        self.spectral = (
-            SpectralNorm(normalised, self._masters, self._gradients, recipe.power_iterations)
-            if normalised
-            else None
-        )
-        plain = [name for name in self.working if name not in normalised]
+        self.spectral = None
+        if network.spectral:
+            self.spectral = SpectralNorm(
+                network.spectral, self._masters, self._gradients, network.power_iterations
+            )
         # A list of one dtype is copied by one kernel.
-        groups = ([name for name in plain if (name in kept_wide) == side] for side in (False, True))
-        self._groups = [group for group in groups if group]
+        groups: dict[torch.dtype, list[str]] = {}
+        for name, weight in self.working.items():
+            if name not in network.spectral:
+                groups.setdefault(weight.dtype, []).append(name)
+        self._groups = list(groups.values())
         self.refresh()
+        self.average = self.effective().clone() if averaged else None
+
+    def __call__(self, x: Tensor | list[Tensor], labels: Tensor | None = None) -> Any:
+        return self.network(self._dtype, x, labels)
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
-        """A flat buffer as one tensor for each parameter."""
+        """A flat buffer as one tensor for each parameter that is trained."""
         return {
             name: flat.as_strided(parameter.shape, parameter.stride(), self._starts[name])
-            for name, parameter in self.network.named_parameters()
+            for name, parameter in self._named.items()
             if self._starts[name] < len(flat)
         }
+
+    def buffers(self) -> dict[str, Tensor]:
+        """The module's buffers and frozen parameters."""
+        return {name: x for name, x in modules.tensors(self.module).items() if name not in self._named}
 
     def refresh(self) -> None:
         """Derive the working copies from the state."""
@@ -99,6 +114,10 @@ class Trainable:
         self.spectral.normalise(self.views(flat))
         return flat
 
+    def result(self) -> dict[str, Tensor]:
+        """What training has made, for a copy of the module: the average, if one is kept, and the buffers."""
+        return self.views(self.effective() if self.average is None else self.average) | self.buffers()
+
     def collect(self, gradients: Sequence[Tensor], add: bool) -> None:
         """Take the working copies' gradients, perhaps adding them to those of earlier micro-batches."""
         earlier = self.gradient.clone() if add else None
@@ -111,51 +130,34 @@ class Trainable:
 
     def update(self, lr: Tensor) -> None:
         """One step of the optimiser. A non-finite gradient changes no weight."""
-        unscale = self.scale.reciprocal() if self._scaled else self.scale
+        unscale = self.loss_scale.reciprocal() if self._scaled else self.loss_scale
         torch._amp_foreach_non_finite_check_and_unscale_([self.gradient], self.skipped.zero_(), unscale)
-        adam(
-            [self.master[: self._split]],
-            [self.gradient[: self._split]],
-            [self._mean],
-            [self._square],
-            [],
-            [self._updates],
-            fused=True,
-            found_inf=self.skipped,
-            lr=lr,
-            beta1=self._recipe.beta1,
-            beta2=self._recipe.beta2,
-            weight_decay=self._recipe.weight_decay,
-            eps=1e-8,
-            amsgrad=False,
-            maximize=False,
-        )
-        if self._matrices:
-            rest = self.gradient[self._split :]
-            if self._recipe.weight_decay:
-                rest.add_(self.master[self._split :], alpha=self._recipe.weight_decay)
-            rest.nan_to_num_(0, 0, 0)
-            rate = lr * (1 - self.skipped)
-            for weight, gradient in self._matrices:
-                self._muon(weight, gradient, rate, self._dtype)
+        self._optimiser.update(lr, self.skipped)
         if self._scaled:
-            torch._amp_update_scale_(self.scale, self._steady, self.skipped, 2.0, 0.5, _STEPS_BEFORE_DOUBLING)
+            torch._amp_update_scale_(
+                self.loss_scale, self._steady, self.skipped, 2.0, 0.5, _STEPS_BEFORE_DOUBLING
+            )
         if self.spectral:
             self.spectral.iterate()
         self.refresh()
 
+    def move_average(self, share: Tensor) -> None:
+        if self.average is not None:
+            self.average.lerp_(self.effective(), share)
+
     @property
     def updates(self) -> int:
         """How many updates were made, and not skipped. This waits for the device."""
-        return int(self._updates)
+        return int(self._optimiser.updates)
 
     def state(self) -> dict[str, Tensor]:
-        """The live tensors that a checkpoint holds."""
-        state = {"updates": self._updates}
+        """The live tensors that a checkpoint holds, but for the average."""
+        optimiser = self._optimiser
+        state = {"updates": optimiser.updates}
         if self._scaled:
-            state |= {"scale": self.scale, "steady": self._steady}
-        for kind, flat in (("weights", self.master), ("mean", self._mean), ("square", self._square)):
+            state |= {"scale": self.loss_scale, "steady": self._steady}
+        for kind, flat in (("weights", self.master), ("mean", optimiser.mean), ("square", optimiser.square)):
             state |= {f"{kind}.{name}": view for name, view in self.views(flat).items()}
         if self.spectral:
             state |= {f"spectral.{name}": getattr(self.spectral, name) for name in ("u", "v", "sigma")}
-        return state
+        return state | {f"buffers.{name}": buffer for name, buffer in self.buffers().items()}

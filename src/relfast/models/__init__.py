@@ -34,22 +34,3 @@ def spectral_weights(network: nn.Module, arch: str) -> dict[str, bool]:
         and not (arch == "standard" and isinstance(layer, Head))
         and not isinstance(layer, resnet.Closing)  # It starts at zero, which has no direction.
     }
-
-
-def hidden_weights(network: nn.Module) -> list[str]:
-    """The weights that map vectors to vectors."""
-    return [
-        f"{name}.weight"
-        for name, layer in network.named_modules()
-        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear) and not isinstance(layer, Head)
-    ]
-
-
-def wide_weights(network: nn.Module) -> set[str]:
-    """The parameters that stay out of half precision."""
-    return {
-        name
-        for prefix, layer in network.named_modules()
-        if isinstance(layer, Head | nn.BatchNorm2d)
-        for name, _ in layer.named_parameters(prefix)
-    }

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from relfast.system import fields
 from relfast.system.errors import UserError
-from relfast.system.fields import Switch, setting
+from relfast.system.fields import Group, Switch, setting
 from relfast.system.size import LARGEST, MOST_CLASSES, SMALLEST, Size
 
 Norm = Literal["batch", "spectral", "none"]
+_SMALLEST_OWN = 8  # For networks that are not relfast's. A score's patches have 7 pixels a side.
 
 
 def nearest_size(arch: str, size: Size) -> Size:
@@ -29,7 +29,9 @@ def halvings(arch: str, size: Size) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Architecture:
+class Architecture(Group):
+    """The networks"""
+
     arch: Literal["standard", "dcgan", "resnet"] = setting("standard", "the paper's CNN, DCGAN, or residual")
     size: Size = setting(Size(32, 32), "128, or 128x96 (width by height); default: from the data")
     channels: int = setting(3, "1 for grey, 3 for colour, 4 with alpha; default: 1 or 3, from the data", 1, 4)
@@ -43,15 +45,21 @@ class Architecture:
     upsample: Literal["transposed", "nearest"] = setting("transposed", "how the generator doubles its size")
     critic_bias: Switch = setting("off", "add a bias to the first layer of DCGAN's critic")
     pack: int = setting(1, "images that the critic judges as one sample (PacGAN)", 1, 16)
+    # Those that `relfast.fit` was given. The frozen stage is known by a digest of its weights.
+    own_generator: Switch = setting("off", None)
+    own_critic: Switch = setting("off", None)
+    own_features: str | None = setting(None, None)
 
     def __post_init__(self) -> None:
-        fields.check(self)
+        super().__post_init__()
         if self.channels == 2:
             raise UserError("--channels must be 1, 3 or 4, not 2")
         if self.classes and self.pack > 1:
             raise UserError("--conditional needs --pack 1, as packed images have no one class")
-        nearest = nearest_size(self.arch, self.size)
-        if nearest != self.size:
+        if self.own_generator == self.own_critic == "on":
+            if not _SMALLEST_OWN <= min(self.size) <= max(self.size) <= LARGEST:
+                raise UserError(f"--size must be from {_SMALLEST_OWN} to {LARGEST} a side, not {self.size}")
+        elif (nearest := nearest_size(self.arch, self.size)) != self.size:
             raise UserError(f"--arch {self.arch} cannot make --size {self.size}. The nearest is {nearest}")
 
     @property

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from relfast.models.architecture import Architecture
-from relfast.models.layers import Critic, Head, Stem, Unflatten, activation, doubling, initialised
+from relfast.models.layers import Critic, Generator, Head, Stem, Unflatten, activation, doubling, initialised
 
 
 def generator(a: Architecture) -> nn.Module:
@@ -14,7 +14,7 @@ def generator(a: Architecture) -> nn.Module:
     layers = [Stem(a.latent, widths[0], a.base, bias=False), Unflatten(a.base)]
     for inputs, outputs in pairwise([*widths, a.channels]):
         layers += activation(a, inputs, a.generator_norm) + doubling(a, inputs, outputs, bias=False)
-    return initialised([*layers, nn.Tanh()])
+    return Generator(*initialised([*layers, nn.Tanh()]), classes=a.classes)
 
 
 def critic(a: Architecture) -> nn.Module:

@@ -1,18 +1,14 @@
 """The layers that the architectures share. All of them keep a channels-last batch that way."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from relfast.models.architecture import Architecture
-
-
-def last(x: Tensor) -> Tensor:
-    """An N×C×H×W tensor as N×(H·W·C): for a channels-last one, a view."""
-    return x.permute(0, 2, 3, 1).flatten(1)
+from relfast.system.layout import flatten_channels_last
 
 
 class Unflatten(nn.Module):
@@ -28,7 +24,7 @@ class Stem(nn.ConvTranspose2d):
     """An unpadded transposed convolution from a 1×1 input, computed as the matrix product that it is."""
 
     def forward(self, noise: Tensor, output_size: list[int] | None = None) -> Tensor:
-        return noise @ last(self.weight)
+        return noise @ flatten_channels_last(self.weight)
 
 
 class Head(nn.Conv2d):
@@ -43,16 +39,30 @@ class Head(nn.Conv2d):
             self.projection = nn.Parameter(torch.zeros(architecture.classes, inputs, 1, 1))
 
     def forward(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
-        features = last(x).to(self.weight.dtype)
+        features = flatten_channels_last(x).to(self.weight.dtype)
         if labels is None:
-            return F.linear(features, last(self.weight), self.bias).view(-1)
+            return F.linear(features, flatten_channels_last(self.weight), self.bias).view(-1)
         # Projection (Miyato and Koyama, 2018), written as a weight for each class to keep the closed form.
         weights = self.weight + self.projection / math.sqrt(math.prod(self.kernel_size))
         bias = None if self.bias is None else self.bias.expand(len(weights))
-        return F.linear(features, last(weights), bias).gather(1, labels[:, None]).view(-1)
+        return F.linear(features, flatten_channels_last(weights), bias).gather(1, labels[:, None]).view(-1)
 
 
-class Critic(nn.Sequential):
+class _Network(nn.Sequential):
+    """The trainer asks a network these two things."""
+
+    def float32_parameters(self) -> Iterator[nn.Parameter]:
+        for layer in self.modules():
+            if isinstance(layer, Head | nn.BatchNorm2d):
+                yield from layer.parameters()
+
+    def muon_parameters(self) -> Iterator[Tensor]:
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear) and not isinstance(layer, Head):
+                yield layer.weight
+
+
+class Critic(_Network):
     """Layers that end in a `Head`."""
 
     def forward(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
@@ -62,17 +72,20 @@ class Critic(nn.Sequential):
         return head(x, labels)
 
 
-def latent(architecture: Architecture, noise: Tensor, labels: Tensor | None) -> Tensor:
-    """The generator's input: the noise and a one-hot class. A longer class vector drowns out the noise.
+class Generator(_Network):
+    """Its first layer takes the noise and a one-hot class. A longer class vector drowns out the noise."""
 
-    `labels` may also be N×classes, a blend of classes for each image.
-    """
-    if labels is None:
-        return noise
-    if labels.ndim == 2:
-        return torch.cat([noise, labels.to(noise.dtype)], 1)
-    chosen = labels[:, None] == torch.arange(architecture.classes, device=labels.device)
-    return torch.cat([noise, chosen.to(noise.dtype)], 1)
+    def __init__(self, *layers: nn.Module, classes: int = 0) -> None:
+        super().__init__(*layers)
+        self.classes = classes
+
+    def forward(self, noise: Tensor, labels: Tensor | None = None) -> Tensor:
+        """`labels` may also be N×classes, a blend of classes for each image."""
+        if labels is None:
+            return super().forward(noise)
+        if labels.ndim == 1:
+            labels = labels[:, None] == torch.arange(self.classes, device=labels.device)
+        return super().forward(torch.cat([noise, labels.to(noise.dtype)], 1))
 
 
 def doubling(architecture: Architecture, inputs: int, outputs: int, bias: bool) -> list[nn.Module]:

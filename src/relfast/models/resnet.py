@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from relfast.models.architecture import Architecture
-from relfast.models.layers import Critic, Head, Stem, Unflatten, activation
+from relfast.models.layers import Critic, Generator, Head, Stem, Unflatten, activation
 
 _WIDEST, _GROUP, _LEAK = 512, 16, 0.2
 
@@ -55,7 +55,7 @@ def generator(a: Architecture) -> nn.Module:
         doubled = nn.Upsample(scale_factor=2, mode="nearest" if a.upsample == "nearest" else "bilinear")
         layers += [Block(a, inputs, a.generator_norm), nn.Conv2d(inputs, outputs, 1, bias=False), doubled]
     layers += [Block(a, widths[-1], a.generator_norm), nn.Conv2d(widths[-1], a.channels, 1), nn.Tanh()]
-    return _initialise(nn.Sequential(*layers))
+    return _initialise(Generator(*layers, classes=a.classes))
 
 
 def critic(a: Architecture) -> nn.Module:

@@ -2,7 +2,9 @@
 
 import operator
 import unicodedata
+import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -11,13 +13,28 @@ from torch import Tensor, nn
 
 from relfast import models
 from relfast.models.architecture import Architecture
-from relfast.models.layers import latent
+from relfast.system import modules, seeding
 from relfast.system.errors import UserError, unknown
 
 Inputs = tuple[Tensor, Tensor | None]
 _MOST_TRUNCATION = 2
 _CALIBRATION_IMAGES, _CALIBRATION_BATCH = 512, 32
 _CALIBRATION_SEED = 2**40
+_OWN_BATCH = 64
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+
+def _has_singular_vector(layer: nn.Module) -> bool:
+    """As both of torch's spectral norms do, and in training mode they refine it."""
+    return any(name.endswith("_u") for name, _ in layer.named_buffers(recurse=False))
+
+
+def _track_statistics(norm: nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d) -> None:
+    """As a plain mean over the batches that it sees."""
+    if norm.running_mean is None:
+        norm.running_mean, norm.running_var = torch.zeros(norm.num_features), torch.ones(norm.num_features)
+        norm.num_batches_tracked = torch.tensor(0)
+    norm.track_running_stats, norm.momentum = True, None
 
 
 def _number(name: str) -> int | None:
@@ -30,18 +47,37 @@ class Sampler(nn.Module):
     No image depends on the others. `classes` holds each class's name and its number of training images.
     """
 
-    def __init__(self, architecture: Architecture, classes: Mapping[str, int] | None = None) -> None:
+    def __init__(
+        self,
+        architecture: Architecture,
+        classes: Mapping[str, int] | None = None,
+        network: nn.Module | None = None,
+    ) -> None:
+        """`network` is a generator that is not relfast's. It is copied."""
         super().__init__()
-        self.architecture = architecture
+        self.architecture, self._is_own = architecture, network is not None
         self.classes = dict(classes or {str(label): 1 for label in range(architecture.classes)})
         with torch.random.fork_rng(devices=[]):
-            self.network = models.build_generator(architecture)
-        self._norms = []
-        for name, layer in list(self.network.named_modules()):
-            if isinstance(layer, nn.BatchNorm2d):
-                self._norms.append(nn.BatchNorm2d(layer.num_features, momentum=None))
-                self.network.set_submodule(name, self._norms[-1])
-        self.to(memory_format=torch.channels_last).eval().requires_grad_(False)
+            self.network = (
+                models.build_generator(architecture) if network is None else modules.frozen_copy(network)
+            )
+        # A layer that its owner keeps in evaluation mode also keeps its statistics.
+        live = [layer for layer in self.network.modules() if layer.training or not self.network.training]
+        self._norms = [
+            layer
+            for layer in self.network.modules()
+            if isinstance(layer, _BATCH_NORMS) and (layer in live or layer.running_mean is None)
+        ]
+        self._spectral = [layer for layer in live if _has_singular_vector(layer)]
+        self.needs_statistics = any(norm.running_mean is None for norm in self._norms)
+        for norm in self._norms:
+            _track_statistics(norm)
+        for tensor in (*self.parameters(), *self.buffers()):
+            is_ours = tensor.ndim == 4 and not self._is_own
+            tensor.data = tensor.data.clone(
+                memory_format=torch.channels_last if is_ours else torch.contiguous_format
+            )
+        self.float().eval().requires_grad_(False)
 
     def forward(self, noise: Tensor, labels: Tensor | None = None) -> Tensor:
         if (labels is None) == bool(self.classes):
@@ -53,19 +89,30 @@ class Sampler(nn.Module):
                     f"labels go from 0 to {len(self.classes) - 1}, and one is {wrong[0]}. "
                     "`generator.label(name)` gives a class's"
                 )
-        return self.network(latent(self.architecture, noise, labels))
+        return self.network(noise) if labels is None else self.network(noise, labels)
 
     @torch.no_grad()
     def adopt(self, weights: Mapping[str, Tensor]) -> None:
-        """Take a generator's weights from training, and measure batch norm's statistics for them."""
-        for name, parameter in self.network.named_parameters():
-            parameter.copy_(weights[name])
-        if self._norms:
-            for norm in self._norms:
-                norm.train().reset_running_stats()
-            for inputs in self.inputs(_CALIBRATION_IMAGES, _CALIBRATION_SEED, batch=_CALIBRATION_BATCH):
-                self(*inputs)
+        """Take a generator's weights and buffers from training, and measure its norms' statistics."""
+        for name, tensor in modules.tensors(self.network).items():
+            if name in weights:
+                tensor.copy_(weights[name])
+        if not self._norms and not self._spectral:
+            return
+        for layer in (*self._norms, *self._spectral):
+            layer.training = True
+        for norm in self._norms:
+            norm.reset_running_stats()
+        try:
+            with seeding.seeded([_CALIBRATION_SEED], self.device) if self._is_own else nullcontext():
+                for inputs in self.inputs(_CALIBRATION_IMAGES, _CALIBRATION_SEED, batch=_CALIBRATION_BATCH):
+                    self(*inputs)
+        finally:
             self.eval()
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
 
     def label(self, name: int | str) -> int:
         """What `forward` takes for the class of this name or number: its place in `classes`."""
@@ -108,7 +155,17 @@ class Sampler(nn.Module):
     @torch.no_grad()
     def draw(self, noise: Tensor, labels: Tensor | None = None) -> Tensor:
         """The images as uint8."""
-        return self(noise, labels).add(1).mul(127.5).round().to(torch.uint8).contiguous()
+        images = self._repeatably(noise, labels) if self._is_own else self(noise, labels)
+        return images.add(1).mul(127.5).round().clamp(0, 255).to(torch.uint8).contiguous()
+
+    def _repeatably(self, noise: Tensor, labels: Tensor | None) -> Tensor:
+        """A network may draw noise of its own. That is seeded by its input, and batches are filled up."""
+        size, parts = min(_OWN_BATCH, self.architecture.size.batch), []
+        for start in range(0, len(noise), size):
+            rows = torch.arange(start, start + size, device=noise.device).clamp(max=len(noise) - 1)
+            with seeding.seeded([zlib.crc32(noise[start].double().cpu().numpy().data)], self.device):
+                parts.append(self(noise[rows], None if labels is None else labels[rows]))
+        return torch.cat(parts)[: len(noise)]
 
     def sample(
         self, count: int, seed: int = 0, label: int | str | None = None, truncation: float = 1

@@ -3,7 +3,7 @@
 from torch import nn
 
 from relfast.models.architecture import Architecture
-from relfast.models.layers import Critic, Head, Unflatten, activation, doubling, initialised
+from relfast.models.layers import Critic, Generator, Head, Unflatten, activation, doubling, initialised
 
 
 def generator(a: Architecture) -> nn.Module:
@@ -12,7 +12,8 @@ def generator(a: Architecture) -> nn.Module:
     for _ in range(3):
         layers += doubling(a, width, width // 2, bias=True) + activation(a, width // 2, a.generator_norm)
         width //= 2
-    return initialised([*layers, nn.Conv2d(width, a.channels, 3, 1, 1), nn.Tanh()])
+    layers += [nn.Conv2d(width, a.channels, 3, 1, 1), nn.Tanh()]
+    return Generator(*initialised(layers), classes=a.classes)
 
 
 def critic(a: Architecture) -> nn.Module:

@@ -60,9 +60,8 @@ def _improve(rule: Rule, results: tuple[Any, ...], deltas: tuple[Any, ...]) -> t
     if value is None:
         return None
     if rule.is_rederived:
-        return _Rederived.apply(rule, [value], delta, *rule.second_derivative_inputs(delta, value)), *results[
-            1:
-        ]
+        inputs = rule.second_derivative_inputs(delta, value)
+        return _Rederived.apply(rule, [value], delta, *inputs), *results[1:]
     if private.is_backward_kernel(value.grad_fn):
         value.grad_fn.register_hook(_first_only)
     return None

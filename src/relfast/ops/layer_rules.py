@@ -34,9 +34,8 @@ class Layer(Rule):
 
 
 class Convolution(Layer):
-    is_rederived = (
-        True  # Autograd's weight gradient is a dilated convolution, with batch and channels swapped.
-    )
+    # Autograd's weight gradient is a dilated convolution, with batch and channels swapped.
+    is_rederived = True
 
     def prepare(self) -> bool:
         return self._take_arguments(bias=2) and self._side == 0

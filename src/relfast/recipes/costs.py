@@ -1,24 +1,28 @@
 """Estimates of a run's work, and the settings that follow from them.
 
-They come from the networks' shapes and never from a clock, so the same command makes the same choices.
+They come from counting the networks' arithmetic and never from a clock, so the same command makes the same
+choices.
 """
 
+import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from relfast import models
 from relfast.engine import muon
-from relfast.losses.names import LOSSES
+from relfast.engine.network import Network
+from relfast.losses.names import LOSSES, critic_passes
 from relfast.models.architecture import Architecture
-from relfast.recipes.config import Config, Recipe
+from relfast.ops.critic_pass import examine
+from relfast.recipes.config import Config
 from relfast.system import fields, hardware
-
-# Passes of the critic in its update: forward, input gradient, tangent and weight gradient, by batch.
-_CRITIC_PASSES = {None: 6, "r1": 7, "r1r2": 8, "gp": 10}
+from relfast.system.size import SMALLEST, Size
 
 # docs/speed.md has the measurements behind the CPU's figures. The GPU's are estimates.
 _CPU_FLOPS_PER_SECOND = 3e11
@@ -27,7 +31,7 @@ _FLOAT32_FLOPS_PER_SECOND = {7: 1e11, 8: 1.5e11, 9: 2e11}
 _TENSOR_FLOPS_PER_SECOND = {7: 1.5e11, 8: 3e11, 9: 6e11}
 _SHORTEST_STEP = {"cpu": 2e-3, "cuda": 5e-4}
 _COMPILE_SECONDS = {"cpu": 25, "cuda": 60}
-_COMPILE_GAINS = {"cpu": (0.02, 0.1), "cuda": (0.3, 0.3)}  # For other steps, and for closed-form ones.
+_GAIN, _ONE_BATCH_GAIN, _SMALL_GAIN = 0.3, 0.1, 0.02  # The share of the gradients' time that compiling saves.
 
 
 class Cost(NamedTuple):
@@ -36,81 +40,128 @@ class Cost(NamedTuple):
     flops: int
     activations: int
     parameters: int
-    muon_flops: int  # For one update, whatever the batch.
+    muon_flops: int = 0  # For one update, whatever the batch.
 
 
-def _cost(network: nn.Module, x: Tensor) -> Cost:
-    flops = activations = 0
+def measured(module: nn.Module, call: Callable[[], Any], samples: int) -> tuple[Any, Cost]:
+    """What `call` returns, and what it cost this module."""
+    sizes = []
 
-    def count(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-        nonlocal flops, activations
-        positions = (inputs[0] if isinstance(layer, nn.ConvTranspose2d) else output).shape[2:].numel()
-        flops += 2 * layer.get_parameter("weight").numel() * positions
-        activations += output[0].numel()
+    def count(layer: nn.Module, inputs: object, output: object) -> None:
+        if isinstance(output, Tensor):
+            sizes.append(output.numel())
 
-    for layer in network.modules():
-        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
-            layer.register_forward_hook(count)
-    network(x)
-    hidden = [network.get_parameter(name) for name in models.hidden_weights(network)]
-    muon_flops = sum(muon.flops(len(weight), weight[0].numel()) for weight in hidden)
-    return Cost(flops, activations, sum(parameter.numel() for parameter in network.parameters()), muon_flops)
+    layers = [each for each in module.modules() if any(x.ndim > 1 for x in each.parameters(recurse=False))]
+    hooks = [
+        layer.register_forward_hook(count)
+        for layer in layers
+        if not isinstance(layer, torch.jit.ScriptModule)
+    ]
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        output = call()
+    for hook in hooks:
+        hook.remove()
+    parameters = sum(parameter.numel() for parameter in module.parameters())
+    return output, Cost(counter.get_total_flops() // samples, sum(sizes) // samples, parameters)
+
+
+def muon_flops(network: Network) -> int:
+    weights = map(dict(network.module.named_parameters()).__getitem__, network.muon)
+    return sum(muon.flops(len(weight), weight[0].numel()) for weight in weights)
 
 
 @functools.cache
-def _network_costs(a: Architecture) -> tuple[Cost, Cost]:
+def _of_built_in(a: Architecture, role: str) -> Cost:
     with torch.device("meta"):
-        images = torch.empty(2, a.channels * a.pack, a.size.height, a.size.width)
-        generator = _cost(models.build_generator(a), torch.empty(2, a.latent))
-        return generator, _cost(models.build_critic(a), images)
+        if role == "generator":
+            module, x = models.build_generator(a), torch.empty(2, a.noise)
+        else:
+            module, x = (
+                models.build_critic(a),
+                torch.empty(2, a.channels * a.pack, a.size.height, a.size.width),
+            )
+        labels = torch.zeros(2, dtype=torch.int64) if a.classes else None
+        cost = measured(module, lambda: module(x, labels), len(x))[1]
+    return cost._replace(muon_flops=muon_flops(Network.of(module)))
 
 
-def network_costs(a: Architecture) -> tuple[Cost, Cost]:
-    """The generator's and the critic's. Nothing is allocated, however large they are."""
-    return _network_costs(Architecture(**{name: getattr(a, name) for name in fields.names(Architecture)}))
+def of_built_in(architecture: Architecture, role: str) -> Cost:
+    """Nothing is allocated, however large the network is."""
+    return _of_built_in(fields.part(architecture, Architecture), role)
 
 
-def step_flops(recipe: Recipe) -> int:
-    """The arithmetic of the closed-form step's gradients: the least that its algorithm needs."""
-    generator, critic = network_costs(recipe)
-    critic_update = _CRITIC_PASSES[recipe.penalty] * critic.flops + recipe.pack * generator.flops
-    if recipe.updates == "one-pass":
-        return recipe.batch_size * (critic_update + 2 * recipe.pack * generator.flops)
-    plain = recipe.base_loss in LOSSES and LOSSES[recipe.base_loss].form == "plain"
-    generator_update = (2 if plain else 3) * critic.flops + 3 * recipe.pack * generator.flops
-    return recipe.batch_size * (
-        recipe.critic_updates * critic_update + recipe.generator_updates * generator_update
-    )
-
-
-def optimiser_flops(recipe: Recipe) -> int:
-    """Of one step. Adam's are too few to count."""
-    if recipe.optimiser != "muon":
-        return 0
-    generator, critic = network_costs(recipe)
-    return recipe.critic_updates * critic.muon_flops + recipe.generator_updates * generator.muon_flops
-
-
-def card_flops_per_second(device: torch.device, precision: str) -> float:
+def flops_per_second(device: torch.device, precision: str) -> float:
+    if device.type == "cpu":
+        return _CPU_FLOPS_PER_SECOND
     generation = min(9, max(7, torch.cuda.get_device_capability(device)[0]))
     has_it = {"bf16": hardware.has_bfloat16(device), "fp16": hardware.has_tensor_cores(device)}
     rates = _TENSOR_FLOPS_PER_SECOND if has_it.get(precision) else _FLOAT32_FLOPS_PER_SECOND
     return rates[generation] * torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def step_seconds(config: Config) -> float:
-    device = torch.device(config.device)
-    rate = card_flops_per_second(device, config.precision) if device.type == "cuda" else _CPU_FLOPS_PER_SECOND
-    return max((step_flops(config) + optimiser_flops(config)) / rate, _SHORTEST_STEP[device.type])
+def _takes_one_batch(config: Config) -> bool:
+    """Asked of a tiny critic of the same kind."""
+    tiny = dataclasses.replace(
+        config, size=Size(SMALLEST, SMALLEST), critic_width=2, generator_width=1, classes=0
+    )
+    like = torch.zeros(2, tiny.channels * tiny.pack, *tiny.size)
+    return examine(models.build(tiny, seed=0)[1], like).one_batch
 
 
-def run_seconds(config: Config) -> float:
-    return min((config.steps or math.inf) * step_seconds(config), config.max_seconds or math.inf)
+class Costs(NamedTuple):
+    config: Config
+    generator: Cost
+    critic: Cost
 
+    @classmethod
+    def of(cls, config: Config) -> "Costs":
+        """With relfast's own networks."""
+        return cls(config, of_built_in(config, "generator"), of_built_in(config, "critic"))
 
-def is_worth_compiling(config: Config) -> bool:
-    device = torch.device(config.device)
-    closed_form = config.penalty is not None and config.critic_norm != "batch" and config.activation == "relu"
-    compiled_share = step_flops(config) / (step_flops(config) + optimiser_flops(config))
-    saved = _COMPILE_GAINS[device.type][closed_form] * compiled_share * run_seconds(config)
-    return saved > _COMPILE_SECONDS[device.type] and hardware.can_compile(device)
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.config.device)
+
+    @property
+    def step_flops(self) -> int:
+        """The arithmetic of the closed-form step's gradients: the least that its algorithm needs."""
+        config, generator, critic = self.config, self.config.pack * self.generator.flops, self.critic.flops
+        critic_update = critic_passes(config.penalty) * critic + generator
+        if config.updates == "one-pass":
+            return config.batch_size * (critic_update + 2 * generator)
+        plain = config.base_loss in LOSSES and LOSSES[config.base_loss].form == "plain"
+        generator_update = (2 if plain else 3) * critic + 3 * generator
+        return config.batch_size * (
+            config.critic_updates * critic_update + config.generator_updates * generator_update
+        )
+
+    @property
+    def optimiser_flops(self) -> int:
+        """Of one step. Adam's are too few to count."""
+        config = self.config
+        if config.optimiser != "muon":
+            return 0
+        return (
+            config.critic_updates * self.critic.muon_flops
+            + config.generator_updates * self.generator.muon_flops
+        )
+
+    @property
+    def step_seconds(self) -> float:
+        rate = flops_per_second(self.device, self.config.precision)
+        return max((self.step_flops + self.optimiser_flops) / rate, _SHORTEST_STEP[self.device.type])
+
+    @property
+    def run_seconds(self) -> float:
+        return min((self.config.steps or math.inf) * self.step_seconds, self.config.max_seconds or math.inf)
+
+    def is_worth_compiling(self) -> bool:
+        config = self.config
+        # Others' networks tend to have many small operations, which the compiler joins.
+        if self.device.type == "cuda" or "on" in (config.own_generator, config.own_critic):
+            gain = _GAIN
+        else:
+            gain = _ONE_BATCH_GAIN if config.penalty and _takes_one_batch(config) else _SMALL_GAIN
+        compiled_share = self.step_flops / max(1, self.step_flops + self.optimiser_flops)
+        saved = gain * compiled_share * self.run_seconds
+        return saved > _COMPILE_SECONDS[self.device.type] and hardware.can_compile(self.device)

@@ -13,6 +13,7 @@ from relfast.system.errors import unknown
 from relfast.system.size import Size
 
 Values = dict[str, Any]
+DEFAULT = "fast"
 _LARGEST_DEFAULT_SIDE = {"cpu": 64, "cuda": 256}
 _SMALL_SET = 10_000  # Images.
 _STEPS = {"cpu": (20_000, 8000), "cuda": (100_000, 50_000)}  # For a large set, and for a small one.

@@ -3,6 +3,7 @@ the run that was planned longer."""
 
 import numpy as np
 
+from relfast.losses.names import PENALTIES
 from relfast.recipes.config import Recipe
 
 _LONGEST_HALF_LIFE = 500_000  # Images, as in StyleGAN2-ADA.
@@ -19,7 +20,7 @@ def schedule(recipe: Recipe, start: int, count: int) -> np.ndarray:
     columns = [
         recipe.lr_critic * rate,
         recipe.lr_generator * rate,
-        penalty if recipe.penalty == "gp" else penalty / 2,
+        penalty * (PENALTIES[recipe.penalty].factor if recipe.penalty else 0),
         1 - 0.5 ** (1 / half_life),
     ]
     return np.stack(columns, 1).astype(np.float32)

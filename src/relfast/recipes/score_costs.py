@@ -5,8 +5,7 @@ import math
 import torch
 
 from relfast import scores
-from relfast.recipes import costs
-from relfast.recipes.config import Config
+from relfast.recipes.costs import Costs, flops_per_second
 from relfast.scores.metric import Metric
 
 _FLOPS_A_SCORE = {"cpu": 4.2e12, "cuda": 3e13}
@@ -24,32 +23,26 @@ def quick_samples(metric: Metric | None, device: torch.device) -> int:
     return min(8192, max(_FEWEST_SAMPLES, 2 ** int(math.log2(_FLOPS_A_SCORE[device.type] / metric.flops))))
 
 
-def score_seconds(config: Config, metric: Metric | None, samples: int, reals: int = 0) -> float:
-    flops: float = samples * costs.network_costs(config)[0].flops
+def score_seconds(costs: Costs, metric: Metric | None, samples: int, reals: int = 0) -> float:
+    flops: float = samples * costs.generator.flops
     if metric:
         flops += (samples + reals) * metric.flops + metric.final_flops
-    device = torch.device(config.device)
-    rate = costs.card_flops_per_second(device, "fp32") if device.type == "cuda" else _CPU_FLOPS_PER_SECOND
-    return flops / rate
+    is_card = costs.device.type == "cuda"
+    return max(flops, 1) / (flops_per_second(costs.device, "fp32") if is_card else _CPU_FLOPS_PER_SECOND)
 
 
-def interval(config: Config, metric: Metric | None) -> int:
+def interval(costs: Costs, metric: Metric | None, samples: int) -> int:
     """A round number of steps at which scoring stays a small part of the run."""
-    one, whole = score_seconds(config, metric, config.eval_samples), costs.run_seconds(config)
+    one, whole = score_seconds(costs, metric, samples), costs.run_seconds
     # The reals and the first step take a turn each. With no score on the way, there would be no best to keep.
     turns = max(2, int(_QUICK_SHARE * whole / one) - 2)
-    seconds, unit = (
-        max(whole / min(turns, 50), one / _QUICK_SHARE),
-        _STEPS_UNIT[torch.device(config.device).type],
-    )
-    return unit * math.ceil(seconds / costs.step_seconds(config) / unit)
+    seconds, unit = max(whole / min(turns, 50), one / _QUICK_SHARE), _STEPS_UNIT[costs.device.type]
+    return unit * math.ceil(seconds / costs.step_seconds / unit)
 
 
-def takes_full_score(config: Config, metric: Metric | None, images: int) -> bool:
+def takes_full_score(costs: Costs, metric: Metric | None, images: int) -> bool:
     """What `--full-score auto` means. A target is a claim about FID, so it is always checked in full."""
     if not metric or metric.name == "swd":
         return False
-    quick = score_seconds(config, metric, scores.FULL_SAMPLES, images) <= _FULL_SHARE * costs.run_seconds(
-        config
-    )
-    return quick or (metric.name == "fid" and config.target_score is not None)
+    quick = score_seconds(costs, metric, scores.FULL_SAMPLES, images) <= _FULL_SHARE * costs.run_seconds
+    return quick or (metric.name == "fid" and costs.config.target_score is not None)

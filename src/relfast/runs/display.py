@@ -7,9 +7,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from relfast.recipes.config import Config
+from relfast.runs import notebook
 from relfast.system.progress import SECONDS_BETWEEN_LINES
 
-_SECONDS_BEFORE_ESTIMATE = 2
+_SECONDS_BEFORE_ESTIMATE, _SECONDS_IN_A_NOTEBOOK = 2, 0.5
 
 
 def duration(seconds: float) -> str:
@@ -37,6 +38,8 @@ class Display:
             expand=True,
         )
         self._task = self._bar.add_task("starting", total=1)
+        self._slot = notebook.Slot() if notebook.is_running() else None
+        self._interval = _SECONDS_IN_A_NOTEBOOK if self._slot else SECONDS_BETWEEN_LINES
         self._on_terminal = console.is_interactive and sys.stdout is not None
 
     def __enter__(self) -> "Display":
@@ -66,6 +69,9 @@ class Display:
             print(f"This will take about {duration(left)} of training.", flush=True)
         if self._on_terminal:
             self._bar.update(self._task, completed=seconds / (seconds + left), description=text)
-        elif score is not None or time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
+        elif score is not None or time.monotonic() - self._last_line > self._interval:
             self._last_line = time.monotonic()
-            print(text, flush=True)
+            if self._slot:
+                self._slot.show(text)
+            else:
+                print(text, flush=True)

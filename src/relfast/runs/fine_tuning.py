@@ -9,9 +9,10 @@ from torch import Tensor
 from relfast import models
 from relfast.models.architecture import Architecture
 from relfast.recipes.config import Config
+from relfast.recipes.own import Own
 from relfast.runs import tensor_file
 from relfast.runs.folder import RunFolder
-from relfast.system import fields
+from relfast.system import fields, modules
 from relfast.system.errors import UserError
 
 _WARM_UP = 200  # Adam's first steps are full-sized whatever the gradient, and would undo training.
@@ -25,12 +26,13 @@ def fixed_settings(old: Config, given: Mapping[str, Any]) -> list[str]:
     return [name for name in fields.names(Architecture) if name not in free]
 
 
-def inherited(given: Mapping[str, Any]) -> dict[str, Any]:
+def inherited(given: Mapping[str, Any], own: Own) -> dict[str, Any]:
     """The settings that come with the other run's networks."""
     path = Path(given["init_from"])
     if path.is_file():
         raise UserError(f"--init-from takes a run's folder, as it needs the critic too. {path} is a file")
     old = RunFolder.existing(path)[1].config
+    own.check_networks(old, path)
     fixed = fixed_settings(old, given)
     if differences := fields.differences(given, old, fixed):
         raise UserError(f"{path} has networks made with {differences}, and --init-from cannot change that")
@@ -75,10 +77,16 @@ def starting_weights(
     labels, weights = _old_labels(classes, origin.classes), {}
     for name, ours in fresh.items():
         theirs = state.get(name.replace("generator.weights.", "average."), state.get(name))
-        if ".weights." not in name or theirs is None:
+        role, kind, *_ = f"{name}.".split(".")
+        if kind not in ("weights", "buffers") or role == "average":
+            continue
+        is_own = getattr(config, f"own_{role}") == "on"
+        if is_own and (misfit := modules.misfit({} if theirs is None else {name: theirs}, {name: ours})):
+            raise UserError(f"--init-from {config.init_from} does not fit the {role}: {misfit}")
+        if theirs is None:
             continue
         weights[name] = theirs
-        if name == "generator.weights.0.weight" or name.endswith(".projection"):
+        if not is_own and (name == "generator.weights.0.weight" or name.endswith(".projection")):
             # These have a slice for each class. In the generator's, those follow the noise's.
             axis, noise = int(ours.ndim == 2), 0 if name.endswith(".projection") else config.noise
             weights[name] = ours.cpu().clone()

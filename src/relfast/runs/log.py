@@ -90,7 +90,8 @@ class Log(Summary):
             length = end
         os.truncate(path, length)
 
-    def append(self, line: Line) -> None:
+    def append(self, line: Line) -> Line:
+        """Returns the line as it was written."""
         # JSON has no NaN.
         line = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
         self.add(line)
@@ -99,3 +100,4 @@ class Log(Summary):
                 file.write(json.dumps(line).encode() + b"\n")
         except OSError as error:
             raise atomic.cannot_write(self._path, error) from None
+        return line

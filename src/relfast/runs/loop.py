@@ -39,7 +39,7 @@ class Loop:
         self._scorer, self._recorder = scorer, recorder
         self._wall_origin = started - progress.wall_seconds
         self._saved, self._overdue, self._signal = time.monotonic(), False, 0
-        self._signals = StopSignals()
+        self._signals, self._is_called_off = StopSignals(), False
         lines = recorder.log.all.recent if recorder else ()
         self._last_line: Line = step.world.from_first(lambda: lines[-1] if lines else {})
         self._score = self._last_line.get("score")
@@ -134,15 +134,19 @@ class Loop:
         self._score = score["score"] if score else None
         if recorder and logged:
             recorder.write_line(self._stamped(), score)
+        if logged:
+            self._is_called_off = bool(*self._step.world.most(bool(recorder and not recorder.may_go_on)))
         if recorder and saved:
             recorder.replace_noise(done)
-        if recorder and (saved or scored) and not self.finished():
+        if recorder and (saved or scored) and not (self.finished() or self._is_called_off):
             recorder.draw(done)
 
     def _record_or_save(self) -> None:
         try:
             self._record()
-        except Exception:  # Such as a score that runs out of memory. The training so far is sound.
+        except (
+            Exception
+        ):  # Such as a score that runs out of memory, or a callback. The training so far is sound.
             self._save()
             raise
 
@@ -157,11 +161,13 @@ class Loop:
     def run(self, take_step: Callable[[int], None]) -> int | None:
         """Returns the signal that stopped the run, if one did."""
         progress = self._progress
-        display = Display(self._config, self._step.images_per_step, progress.step, progress.train_seconds)
+        display = Display(
+            self._config, self._step.batches.images_per_step, progress.step, progress.train_seconds
+        )
         with self._signals, display:
             if progress.step and self._last_line.get("step") != progress.step:
                 self._record_or_save()  # A save comes before its step's line, which may still be due.
-            while not (self.finished() or self._signal):
+            while not (self.finished() or self._signal or self._is_called_off):
                 self._train(take_step, display)
                 self._check_health(take_step)
                 if not self._signal:

@@ -14,7 +14,13 @@ FORMAT_VERSION = 2
 
 # The settings that each version added, with the values that keep an older run's behaviour.
 _ADDED_SETTINGS: dict[int, dict[str, Any]] = {
-    2: {"data_version": 1},
+    2: {
+        "data_version": 1,
+        "own_generator": "off",
+        "own_critic": "off",
+        "own_features": None,
+        "own_terms": None,
+    },
 }
 
 

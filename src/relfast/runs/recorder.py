@@ -13,7 +13,7 @@ from relfast.data.images import Images
 from relfast.engine.step import Step
 from relfast.models.sampler import Sampler
 from relfast.recipes.config import Config
-from relfast.runs import generator_file, pictures, tensor_file
+from relfast.runs import generator_file, notebook, pictures, tensor_file
 from relfast.runs.advice import Adviser
 from relfast.runs.checkpoints import Progress
 from relfast.runs.folder import RunFolder
@@ -34,7 +34,11 @@ class Recorder:
         images: Images,
         sampler: Callable[[int], Sampler],
         done: int,
+        on_line: Callable[[Line], bool],
     ) -> None:
+        """`on_line` is given each line, and says whether the run is to go on."""
+        self._on_line, self.may_go_on = on_line, True
+        self._slot = notebook.Slot() if notebook.is_running() else None
         self._config, self._folder, self._step, self._sampler = config, folder, step, sampler
         self.log, self._adviser = Log(folder.metrics, done), Adviser(config)
         self._curves_drawn, self._best, self._best_is_noise = time.monotonic(), math.inf, False
@@ -87,7 +91,7 @@ class Recorder:
         done = progress.step
         line = {
             "step": done,
-            "images": done * self._step.images_per_step,
+            "images": done * self._step.batches.images_per_step,
             "train_seconds": round(progress.train_seconds, 3),
             "wall_seconds": round(progress.wall_seconds, 3),
             **self._step.history.summary(done, self._config.log_every),
@@ -99,25 +103,31 @@ class Recorder:
             line["variety"] = nearest.spacing(self._samples(done)[0]) / self._real_spacing
         if score and quick_score(score) < self._best:
             self._keep_as_best(done, score)
-        self.log.append(line)  # After the best, as a step whose line is missing is scored again.
+        line = self.log.append(line)  # After the best, as a step whose line is missing is scored again.
         for advice in self._adviser.news(self.log):
             print(advice, flush=True)
         for name, value in line.items():
             if self._board and isinstance(value, float):
                 self._board.add_scalar(name, value, done)
+        self.may_go_on = self._on_line(dict(line))
 
     def draw(self, done: int, final: bool = False) -> None:
         samples, labels = self._samples(done)
         grid = pictures.grid(samples, captions=self._captions(labels))
         pictures.save(self._folder.grid(done), grid)
+        if self._slot:
+            self._slot.show(grid)
         if self._board:
             self._board.add_image("samples", np.asarray(grid), done, dataformats="HWC")
             self._board.flush()
         if final or time.monotonic() - self._curves_drawn > _SECONDS_BETWEEN_CURVES:
-            from relfast.runs.curves import save_curves  # matplotlib would delay the first step.
+            self._draw_curves()
 
-            save_curves(self._folder.curves, {f"{self._config.loss}, preset {self._config.preset}": self.log})
-            self._curves_drawn = time.monotonic()
+    def _draw_curves(self) -> None:
+        from relfast.runs.curves import save_curves  # matplotlib would delay the first step.
+
+        save_curves(self._folder.curves, {f"{self._config.loss}, preset {self._config.preset}": self.log})
+        self._curves_drawn = time.monotonic()
 
     def save(self, progress: Progress) -> None:
         atomic.sync(self._folder.metrics)  # A checkpoint must not outlive the lines that lead up to it.

@@ -4,21 +4,21 @@ import functools
 from typing import Any
 
 from relfast import scores
-from relfast.data.images import Images
 from relfast.engine.step import Step
 from relfast.models.sampler import Sampler
-from relfast.recipes.config import Config
 from relfast.recipes.score_costs import score_seconds
 from relfast.runs.log import Line
+from relfast.runs.plan import Plan
 from relfast.scores.metric import Generated, Metric
 
 _SECONDS_TO_STOP = 15
 
 
 class Scorer:
-    def __init__(self, config: Config, step: Step, images: Images, metric: Metric | None) -> None:
-        self._config, self._step, self._images, self._metric = config, step, images, metric
-        self._sampler, self._sampler_step = Sampler(config, images.classes).to(step.device), -1
+    def __init__(self, plan: Plan, step: Step) -> None:
+        self._config, self._images, self._metric = plan.config, plan.images, plan.metric
+        self._costs, self._step, self._sampler_step = plan.networks.costs, step, -1
+        self._sampler = Sampler(plan.config, plan.images.classes, plan.own.generator).to(step.device)
         # The reals wait for the first score, so that they do not delay the first step.
         self._reference = functools.cache(self._measure_reals)
 
@@ -27,7 +27,7 @@ class Scorer:
 
     def sampler(self, done: int) -> Sampler:
         if done != self._sampler_step:
-            self._sampler.adopt(self._step.sampling_weights())
+            self._sampler.adopt(self._step.generator.result())
             self._sampler_step = done
         return self._sampler
 
@@ -48,7 +48,7 @@ class Scorer:
     @property
     def is_quick(self) -> bool:
         """Whether someone who has asked the run to stop will wait for a quick score."""
-        return score_seconds(self._config, self._metric, self._config.eval_samples) <= _SECONDS_TO_STOP
+        return score_seconds(self._costs, self._metric, self._config.eval_samples) <= _SECONDS_TO_STOP
 
     def quick_score(self, done: int) -> Line:
         if not self._metric:

@@ -1,35 +1,39 @@
-"""One sitting of a run: from its folder to the loop."""
+"""One sitting of a run: from its plan and its folder to the loop."""
 
 import contextlib
 import dataclasses
+from collections.abc import Collection
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
+from torch import nn
 
+from relfast import models
+from relfast.data.prepare import shortened
 from relfast.engine import accelerate
 from relfast.engine.step import Step
-from relfast.losses.names import CustomLoss
-from relfast.models.sampler import Sampler
-from relfast.runs import fine_tuning
+from relfast.recipes import build
+from relfast.recipes.config import Config
+from relfast.runs import fine_tuning, log, report
 from relfast.runs.checkpoints import Progress, Save
 from relfast.runs.folder import RunFolder
-from relfast.runs.log import Line
 from relfast.runs.loop import Loop
 from relfast.runs.plan import Plan
 from relfast.runs.recorder import Recorder
+from relfast.runs.run import Callback, Run
 from relfast.runs.scoring import Scorer
-from relfast.system import atomic, hardware
+from relfast.system import atomic, hardware, modules
 from relfast.system.errors import UserError
 from relfast.system.world import World
 
+_LONGEST_NAME = 50  # Characters of the data's name in a new folder's.
 
-class Outcome(NamedTuple):
-    progress: Progress
-    steps_taken: int
-    scored: list[Line]
-    sampler: Sampler
-    signal: int | None
+
+def _new_folder(config: Config) -> Path:
+    data = Path(config.data.strip("<>"))
+    name = (data.name if data.is_dir() else data.stem).encode(errors="ignore").decode()
+    return RunFolder.create_under(Path("runs"), f"{name[:_LONGEST_NAME]}-{config.loss}").path
 
 
 def _claim(plan: Plan, folder: RunFolder, step: Step, held: contextlib.ExitStack) -> Save | None:
@@ -38,13 +42,13 @@ def _claim(plan: Plan, folder: RunFolder, step: Step, held: contextlib.ExitStack
     if folder.read() != plan.continues:
         raise UserError(f"another run has just used {folder.path}. Try again, or choose a new --out")
     save = folder.last_save()
-    if save and {name: x.shape for name, x in save.state.items()} != {
-        name: x.shape for name, x in step.state().items()
-    }:
-        raise UserError(f"the checkpoint in {folder.path} does not fit the networks in its config.json")
+    if save and (misfit := modules.misfit(save.state, step.state())):
+        raise UserError(
+            f"the checkpoint in {folder.path} does not fit its config.json and networks: {misfit}"
+        )
     folder.write(plan.config, plan.images.fingerprint)
-    for partial in folder.path.glob(f"*/{'[0-9]' * 7}.*{atomic.PARTIAL}"):
-        partial.unlink()
+    for unfinished in folder.path.glob(f"*/{'[0-9]' * 7}.*{atomic.PARTIAL}"):
+        unfinished.unlink()
     for path in save.damaged if save else ():
         # Under its own name it would count as the newest, and a good one would be pruned for it.
         path.replace(path.with_suffix(".damaged"))
@@ -54,43 +58,71 @@ def _claim(plan: Plan, folder: RunFolder, step: Step, held: contextlib.ExitStack
 
 def _restore(plan: Plan, folder: RunFolder, step: Step, held: contextlib.ExitStack) -> Progress:
     """Only the first rank reads, so the machines need not share a disk."""
-    source = plan.config.init_from
-    if source and step.world.from_first(lambda: not folder.checkpoints.newest_first()):
-        origin = step.world.from_first(lambda: fine_tuning.read(Path(source)))
+    world, source = step.world, plan.config.init_from
+    if world.size > 1 and (plan.networks.generator or plan.networks.critic):
+        # Each rank has made the caller's networks for itself, perhaps from another seed.
+        step.load(world.from_first(lambda: {name: x.cpu().clone() for name, x in step.state().items()}))
+    if source and world.from_first(lambda: not folder.checkpoints.newest_first()):
+        origin = world.from_first(lambda: fine_tuning.read(Path(source)))
         classes = list(plan.images.classes)
         step.start_from(fine_tuning.starting_weights(origin, plan.config, classes, step.state()))
-    if save := step.world.from_first(lambda: _claim(plan, folder, step, held)):
+    if save := world.from_first(lambda: _claim(plan, folder, step, held)):
         step.load(save.state)
         return save.progress
     return Progress()
 
 
+def _critic(plan: Plan, step: Step) -> nn.Module:
+    if plan.own.critic is not None:
+        return plan.own.critic
+    critic = models.build(plan.config, seed=0)[1].to(step.device)
+    critic.load_state_dict(step.critic.result())
+    return critic
+
+
 def train(
-    plan: Plan, folder: RunFolder, world: World, started: float, custom_loss: CustomLoss | None
-) -> Outcome:
+    plan: Plan,
+    given: Collection[str],
+    folder: RunFolder | None,
+    world: World,
+    started: float,
+    *,
+    callback: Callback | None = None,
+    from_fit: bool = False,
+) -> Run:
+    """`given` names the settings that the user gave. `started` is a time from `time.monotonic`."""
     config, device = plan.config, torch.device(plan.config.device)
-    hardware.prepare(device)
-    step = Step(
-        config,
-        plan.images,
-        device,
-        loader=config.loader,
-        micro_batch=config.micro_batch,
-        world=world,
-        custom_loss=custom_loss,
-    )
-    scorer = Scorer(config, step, plan.images, plan.metric)
-    with contextlib.ExitStack() as held:
-        progress = _restore(plan, folder, step, held)
-        first = progress.step
-        recorder = (
-            Recorder(config, folder, step, plan.images, scorer.sampler, first) if world.is_first else None
+    folder = folder or RunFolder(world.from_first(lambda: _new_folder(config)))
+    print(report.data(plan, given, shortened(plan.report)))
+    report.introduce(plan, folder, world.size)
+    with hardware.prepared(device), contextlib.ExitStack() as held:
+        step = build.step(
+            config,
+            plan.images,
+            device,
+            own=plan.own,
+            networks=plan.networks,
+            loader=config.loader,
+            micro_batch=config.micro_batch,
+            world=world,
         )
+        scorer, progress = Scorer(plan, step), _restore(plan, folder, step, held)
+        run, recorder = Run(config, folder, progress, scorer.sampler, partial(_critic, plan, step)), None
+
+        def on_line(line: log.Line) -> bool:
+            run.log.append(line)
+            return callback is None or callback(line, run) is not False
+
+        if world.is_first:
+            recorder = Recorder(config, folder, step, plan.images, scorer.sampler, progress.step, on_line)
+            run.log = list(log.read(folder.metrics))
         loop = Loop(config, step, scorer, recorder, progress, started)
         compiles = config.compile == "on" and not loop.finished()
         take_step, compiled = accelerate.prepare(step, compiles)
         if compiles and not compiled and world.is_first:
             folder.write(dataclasses.replace(config, compile="off"), plan.images.fingerprint)
-        signal = loop.run(take_step)
-    scored = recorder.log.scored.lines if recorder else []
-    return Outcome(progress, progress.step - first, scored, scorer.sampler(progress.step), signal)
+        run.signal = loop.run(take_step)
+        run.detach()
+        if world.is_first:
+            report.conclude(run, loop.finished() and not run.signal, world.size, from_fit)
+    return run

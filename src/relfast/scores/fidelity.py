@@ -1,4 +1,4 @@
-"""KID, the Inception Score, precision and recall: torch-fidelity's own functions, on Inception's features."""
+"""KID, the Inception Score, precision and recall: torch-fidelity's own functions, on a network's features."""
 
 from collections.abc import Collection
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from relfast.scores.inception import Inception
+from relfast.scores.network import Network
 
 NAMES = ("kid", "is", "precision", "recall")
 FEWEST_IMAGES = 10  # The Inception Score is the mean of ten parts.
@@ -13,13 +14,14 @@ _KID_SUBSET, _DISTANCE_BATCH = 1000, 2048
 
 
 def scores(
-    names: Collection[str], network: Inception, reals: Tensor | None, fakes: Tensor
+    names: Collection[str], network: Network, reals: Tensor | None, fakes: Tensor
 ) -> dict[str, dict[str, Any]]:
     """Only the Inception Score does without the reals."""
     from torch_fidelity import metric_isc, metric_kid, metric_prc
 
     found: dict[str, dict[str, Any]] = {}
     if "is" in names:
+        assert isinstance(network, Inception)
         mean, deviation = metric_isc.isc_features_to_metric(network.logits(fakes)).values()
         found["is"] = {"score": mean, "deviation": deviation, "reals": 0}
     if reals is not None and "kid" in names:

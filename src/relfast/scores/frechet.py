@@ -64,6 +64,8 @@ class FrechetDistance(Metric):
         return fit(features, self.network.width, self.network.device, world)
 
     def reference(self, images: Images, count: int, world: World = ALONE) -> Gaussian:
+        if images.ask:  # Their fingerprint would not show every change.
+            return self.fit(self.features(images, count, world), world)
         path = statistics.cache_path(
             images.fingerprint, images.size, images.channels, count, self.name, self.weights
         )

@@ -1,9 +1,10 @@
 """What every score that training can follow has in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from torch import Tensor
 
 from relfast.data.images import Images
@@ -24,12 +25,23 @@ class Generated(NamedTuple):
     seed: int = 1  # The grids have 0.
 
     def _batch(self) -> int:
-        a, device = self.sampler.architecture, next(self.sampler.parameters()).device
+        a, device = self.sampler.architecture, self.sampler.device
         if device.type == "cpu":
             return a.size.batch  # Its caches favour small ones.
         # At most, four float32 maps of the generator's width are alive at the image's size.
         bytes_each = 16 * max(a.generator_width, a.channels) * a.size.width * a.size.height
         return hardware.scoring_batch(device, bytes_each, _MOST_GENERATED)
+
+    def as_images(self, count: int) -> Images:
+        """The first `count`, which are drawn when they are taken."""
+        a = self.sampler.architecture
+        noise, labels = next(self.sampler.inputs(count, self.seed, batch=count))
+
+        def take(indices: np.ndarray, seed: Sequence[int] = ()) -> np.ndarray:
+            drawn = self.sampler.draw(noise[indices], None if labels is None else labels[indices])
+            return drawn.permute(0, 2, 3, 1).cpu().numpy()
+
+        return Images(count, a.size, a.channels, "", take, ask=take)
 
     def batches(self, count: int, world: World = ALONE) -> Iterator[Tensor]:
         # The shares go by image, as ranks with unlike cards have unlike batches.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from relfast import reference
-from relfast.losses.names import LOSSES
+from relfast.losses.names import LOSSES, MIXED, PENALTIES
 from relfast.models.sampler import Sampler
 from relfast.recipes.config import Recipe
 from relfast.stock import networks
@@ -58,13 +58,13 @@ class Stock:
         self.critic.requires_grad_(True).zero_grad()
         with torch.no_grad():
             batches = [self.pack(real).clone(), self.pack(self.generate(noise))]
-        penalised = {"r1": 1, "r1r2": 2}.get(r.penalty or "", 0)
+        penalised = [i for i in PENALTIES[r.penalty].batches if i != MIXED] if r.penalty else []
         logits = [
-            self.judge_twice(x.requires_grad_()) if i < penalised else self.judge(x)
+            self.judge_twice(x.requires_grad_()) if i in penalised else self.judge(x)
             for i, x in enumerate(batches)
         ]
         loss = reference.discriminator_loss(logits[0], logits[1], r.base_loss, weight=r.loss_weight)
-        for i in range(penalised):
+        for i in penalised:
             loss = loss + r.penalty_weight / 2 * self.norms(logits[i], batches[i]).square().mean()
         loss.backward()
         if r.penalty == "gp":

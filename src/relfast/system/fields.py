@@ -48,9 +48,23 @@ def check_value(field: dataclasses.Field[Any], value: Any) -> None:
         raise UserError(f"{name} must be at most {high}, not {value}")
 
 
-def check(settings: Any) -> None:
-    for field in dataclasses.fields(settings):
-        check_value(field, getattr(settings, field.name))
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Some settings that belong together. Its docstring is their heading in --help."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            check_value(field, getattr(self, field.name))
+
+
+def groups(cls: type) -> list[Any]:
+    """Those that a class of settings is composed of."""
+    return [base for base in cls.__mro__ if Group in base.__bases__]
+
+
+def part(settings: Any, cls: type[T]) -> T:
+    """The settings that one of the groups holds."""
+    return cls(**{name: getattr(settings, name) for name in names(cls)})
 
 
 def names(cls: Any) -> list[str]:

@@ -1,5 +1,6 @@
 """What the machine has, and how to get the most from it."""
 
+import contextlib
 import ctypes
 import importlib.util
 import logging
@@ -8,6 +9,7 @@ import platform
 import re
 import shutil
 import sys
+from collections.abc import Iterator
 
 import psutil
 import torch
@@ -114,6 +116,37 @@ def prepare(device: torch.device) -> None:
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     elif platform.libc_ver()[0] == "glibc":
         # By default glibc gives large blocks back to the system, and every step faults them in again.
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        _set_malloc(mapped_blocks=0, kept_bytes=2**31 - 1)
+
+
+def _set_malloc(mapped_blocks: int, kept_bytes: int) -> None:
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, mapped_blocks)
+    libc.mallopt(_M_TRIM_THRESHOLD, kept_bytes)
+    libc.malloc_trim(0)
+
+
+@contextlib.contextmanager
+def prepared(device: torch.device) -> Iterator[None]:
+    """`prepare`, for a process that has other work afterwards."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = (
+        cudnn.benchmark,
+        matmul.allow_fp16_reduced_precision_reduction,
+        matmul.allow_bf16_reduced_precision_reduction,
+    )
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        try:
+            prepare(device)
+            yield
+        finally:
+            if device.type == "cuda":
+                (
+                    cudnn.benchmark,
+                    matmul.allow_fp16_reduced_precision_reduction,
+                    matmul.allow_bf16_reduced_precision_reduction,
+                ) = before
+            elif platform.libc_ver()[0] == "glibc":
+                _set_malloc(
+                    mapped_blocks=65536, kept_bytes=2**26
+                )  # Its default, and the most it would adapt to.

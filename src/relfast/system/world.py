@@ -1,6 +1,8 @@
 """The processes that share a run: those that torchrun started, or this one alone."""
 
+import atexit
 import contextlib
+import functools
 import gc
 import os
 from collections.abc import Callable, Iterator
@@ -64,12 +66,12 @@ class World:
     def sum_(self, tensor: Tensor) -> Tensor:
         return _sum_(tensor) if self.size > 1 else tensor
 
-    def joined(self, real: Tensor, fake: Tensor) -> tuple[Tensor, Tensor]:
+    def gathered(self, real: Tensor, fake: Tensor) -> tuple[Tensor, Tensor]:
         """All ranks' logits, through operations that the compiler can trace."""
         if self.size == 1:
             return real, fake
-        n = len(real)
-        padded = F.pad(torch.stack([real, fake]), (n * self.rank, n * (self.size - self.rank - 1)))
+        rows = (len(real) * self.rank, len(real) * (self.size - self.rank - 1))
+        padded = F.pad(torch.stack([real, fake]), (0, 0) * (real.ndim - 1) + rows)
         return torch.ops.relfast.sum_over_ranks(padded).unbind()
 
     def most(self, *values: float) -> list[float]:
@@ -115,22 +117,33 @@ def launcher(ranks: int) -> str:
     return f"torchrun --nproc-per-node {here}" + (" YOUR-OTHER-OPTIONS" if here < ranks else "")
 
 
+def _leave() -> None:
+    gc.collect()  # A graph that has captured a collective must go before its group does.
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@functools.cache
+def _world(default_group: object) -> World:
+    """The groups for the host's own messages. They last as long as the default group does."""
+    group, set_up = dist.new_group(backend="gloo"), dist.new_group(timeout=_SET_UP_TIMEOUT, backend="gloo")
+    return World(dist.get_rank(), dist.get_world_size(), group, set_up)
+
+
 @contextlib.contextmanager
 def join() -> Iterator[World]:
-    """Only the first rank prints."""
+    """Only the first rank prints. The process group stays for later runs, and may be the caller's."""
     if not hardware.launched():
         yield ALONE
         return
-    # Each tensor goes by its own device's backend. NCCL starts at its first use, so a CPU run never meets it.
-    dist.init_process_group("cpu:gloo,cuda:nccl" if cards.usable() and dist.is_nccl_available() else "gloo")
+    if not dist.is_initialized():
+        # Each tensor goes by its device's backend. NCCL starts at its first use, so a CPU run never meets it.
+        has_nccl = cards.usable() and dist.is_nccl_available()
+        dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
+        atexit.register(_leave)
     rank = dist.get_rank()
     try:
-        world = World(
-            rank,
-            dist.get_world_size(),
-            dist.group.WORLD,
-            dist.new_group(timeout=_SET_UP_TIMEOUT, backend="gloo"),
-        )
+        world = _world(dist.group.WORLD)
         with contextlib.redirect_stdout(None) if rank else contextlib.nullcontext():
             yield world
         # torchrun would stop the first rank in its last save, if another left with a signal's status.
@@ -138,6 +151,5 @@ def join() -> Iterator[World]:
     except RuntimeError as error:
         if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
             raise
+        atexit.unregister(_leave)
         raise UserError(f"rank {rank} has lost another rank. The same command continues the run") from None
-    gc.collect()  # A graph that has captured a collective must go before its group does.
-    dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""The Python interface to the trainer and the scores. `relfast` itself exports it."""

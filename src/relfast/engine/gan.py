@@ -1,0 +1,149 @@
+"""The two networks with their data and objective, in the pieces that `algorithm.py` puts together.
+
+A gradient has three phases: the logits, the losses' gradients at them, and the backward pass. Only the middle
+one needs the whole batch, so the others can be split over ranks and micro-batches.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from relfast.engine.batch import Batch, Batches
+from relfast.engine.features import Features
+from relfast.engine.objective import Objective, Terms, total
+from relfast.engine.trainable import Trainable
+from relfast.losses import arguments
+from relfast.losses.twice import map_tensors
+from relfast.ops.critic_pass import CriticGradients, CriticPass, examine
+from relfast.system.world import World
+
+
+class Scales(NamedTuple):
+    """What multiplies each part of the gradients. None for a network that is not being updated."""
+
+    critic: Tensor | None  # float16's loss scales.
+    generator: Tensor | None
+    penalty: Tensor | None  # The critic's loss scale, times the penalty's weight.
+
+
+class Losses(NamedTuple):
+    """The whole batch's losses, and their gradients at the logits of a part of it, for each head."""
+
+    terms: Terms
+    mean_logits: list[Tensor]  # Of each real sample, and of each fake.
+    of_critic: list[Tensor]  # The reals' gradients, stacked on the fakes'.
+    of_generator: list[Tensor]  # At the fakes.
+
+    def part(self, number: int, parts: int) -> "Losses":
+        return self._replace(
+            of_critic=[w.chunk(parts, 1)[number] for w in self.of_critic],
+            of_generator=[w.chunk(parts)[number] for w in self.of_generator],
+        )
+
+
+class Gradients(NamedTuple):
+    """Of some parameters, with these samples' shares of the terms that are means over the batch."""
+
+    parameters: tuple[Tensor, ...]
+    shares: Terms
+
+
+def _mean_logit(heads: Sequence[Tensor]) -> Tensor:
+    means = [head if head.ndim == 1 else head.flatten(1).mean(1) for head in heads]
+    return means[0] if len(means) == 1 else torch.stack(means).mean(0)
+
+
+class Gan:
+    def __init__(
+        self,
+        generator: Trainable,
+        critic: Trainable,
+        features: Features | None,
+        batches: Batches,
+        objective: Objective,
+        dtype: torch.dtype,
+        part_size: int,
+        world: World,
+    ) -> None:
+        self.generator, self.critic, self.objective = generator, critic, objective
+        self._features, self._batches, self._world = features, batches, world
+        self._noise_dtype = generator.network.input_dtype(dtype)
+        self._image_dtype = (features or critic).network.input_dtype(dtype)
+        # A module of someone else's may need its usual batch, as minibatch deviation does.
+        example = batches.example(max(2, part_size) if critic.network.autocast else 2)
+        self.traits = examine(self.logits, self.reals(example), [example.labels])
+
+    def generate(self, batch: Batch) -> Tensor:
+        return self.generator(batch.noise.to(self._noise_dtype), batch.labels)
+
+    def reals(self, batch: Batch) -> Tensor:
+        """What the critic is given: the augmented images, or their features."""
+        images = self._batches.reals(batch, self._image_dtype)
+        return self._features(images) if self._features else images
+
+    def fakes(self, batch: Batch, generated: Tensor) -> Tensor:
+        images = self._batches.fakes(batch, generated.to(self._image_dtype))
+        return self._features(images) if self._features else images
+
+    def logits(self, x: Tensor, labels: Tensor | None) -> list[Tensor]:
+        output = self.critic(self._features.unpacked(x) if self._features else x, labels)
+        return map_tensors(arguments.widen, arguments.flatten(output))
+
+    def critic_pass(self, batch: Batch, fakes: Tensor, one_pass: bool = False) -> CriticPass:
+        return CriticPass(
+            self.logits,
+            self.reals(batch),
+            fakes,
+            [batch.labels],
+            penalty=self.objective.penalty,
+            mix=batch.mix,
+            traits=self.traits,
+            one_pass=one_pass,
+        )
+
+    @torch.enable_grad()
+    def losses(self, real: list[Tensor], fake: list[Tensor], scales: Scales) -> Losses:
+        """From this rank's logits."""
+        pairs = [self._world.gathered(r.detach(), f.detach()) for r, f in zip(real, fake, strict=True)]
+        real, fake = [r for r, _ in pairs], [f for _, f in pairs]
+        mean_logits, terms, of_critic, of_generator = [_mean_logit(real), _mean_logit(fake)], {}, [], []
+        fake = [f.detach().requires_grad_() for f in fake]
+        if scales.critic is not None:
+            leaves = [r.detach().requires_grad_() for r in real]
+            terms = self.objective.of_critic(leaves, fake)
+            w = torch.autograd.grad(total(terms), [*leaves, *fake], scales.critic)
+            of_critic = [torch.stack(w[head :: len(real)]) for head in range(len(real))]
+        if scales.generator is not None:
+            generator_terms = self.objective.of_generator(real, fake)
+            of_generator = list(torch.autograd.grad(total(generator_terms), fake, scales.generator))
+            terms |= generator_terms
+        losses = Losses(map_tensors(Tensor.detach, terms), mean_logits, of_critic, of_generator)
+        return losses.part(self._world.rank, self._world.size)
+
+    def critic_backward(
+        self, forward: CriticPass, losses: Losses, scales: Scales
+    ) -> tuple[Gradients, Tensor | None]:
+        """Of the loss and the penalty. After `one_pass`, also that of the generator's loss at the fakes."""
+        assert scales.penalty is not None
+        share = len(forward.real[0]) / self._batches.size
+        found: CriticGradients = forward.gradients(
+            self.critic.parameters, losses.of_critic, scales.penalty, losses.of_generator, share
+        )
+        shares = {}
+        if found.penalty is not None and found.norm is not None:
+            shares = {"penalty": found.penalty, "gradient_norm": found.norm}
+        return Gradients(found.parameters, shares), found.fake
+
+    def generator_backward(
+        self, generated: Tensor, outputs: list[Tensor], of_outputs: list[Tensor], scales: Scales
+    ) -> Gradients:
+        """From the loss's gradients at some outputs that depend on the images, and the images' own terms."""
+        share = len(outputs[0]) / self._batches.size
+        shares = {name: term * share for name, term in self.objective.of_images(generated).items()}
+        if shares:
+            assert scales.generator is not None
+            outputs, of_outputs = [*outputs, total(shares)], [*of_outputs, scales.generator]
+        found = torch.autograd.grad(outputs, self.generator.parameters, of_outputs, materialize_grads=True)
+        return Gradients(found, map_tensors(Tensor.detach, shares))

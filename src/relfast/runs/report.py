@@ -1,0 +1,99 @@
+"""What is printed before and after a run."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+
+from relfast import scores
+from relfast.data import demo
+from relfast.recipes import memory, presets
+from relfast.recipes.config import CUSTOM
+from relfast.runs.display import duration
+from relfast.runs.folder import RunFolder
+from relfast.runs.log import quick_score
+from relfast.runs.plan import Plan
+from relfast.runs.run import Run
+from relfast.system import console, fields, hardware, world
+
+
+def data(plan: Plan, given: Collection[str], lines: Sequence[str]) -> str:
+    """`given` names the settings that the user gave."""
+    config = plan.config
+    kind = {1: "grey images", 3: "images", 4: "images with alpha"}[config.channels]
+    first = f"Data:   {config.data}, {plan.images.count:,} {kind} at {config.size}"
+    is_fixed = plan.continues or "size" in given or config.init_from or config.own_generator == "on"
+    if not is_fixed and config.preset == presets.DEFAULT and config.data != "demo":
+        first += " (chosen from the data; --size changes it)"
+    return "\n        ".join([first, *lines])
+
+
+def settings(plan: Plan, ranks: int) -> dict[str, Any]:
+    """What a dry run prints."""
+    needs = memory.needs(plan.networks.costs, plan.images.count, ranks)
+    facts = {"images": plan.images.count, "memory_gb": round(sum(needs.values()) / 1e9, 1)}
+    return fields.to_json(plan.config) | facts
+
+
+def introduce(plan: Plan, folder: RunFolder, ranks: int) -> None:
+    config = plan.config
+    recipe = [config.loss, f"preset {config.preset}", f"batch {config.batch_size}", config.precision]
+    if config.augment != "none":
+        recipe.append(f"augment {config.augment}")
+    machine = [hardware.describe(torch.device(config.device))]
+    if ranks > 1:
+        machine.append(f"on each of {ranks} ranks")
+    if config.loader != "resident":
+        machine.append(f"loader {config.loader}")
+    print(f"Recipe: {', '.join(recipe)}")
+    print(f"Device: {', '.join(machine)}")
+    if plan.metric and plan.metric.name != "swd":
+        print(
+            f"Scores: {config.metric} on {config.eval_samples:,} samples, "
+            f"which reads higher than on {scores.FULL_SAMPLES:,}"
+        )
+    print(f"Folder: {folder.path}" + (" (continuing)" if plan.continues else ""), flush=True)
+
+
+def _scores(run: Run, advice: str) -> None:
+    if not (scored := [line for line in run.log if line.get("score") is not None]):
+        return
+    first, last = scored[0], scored[-1]
+    when = "" if last["step"] == run.step else f", as of step {last['step']:,}"
+    print(f"Score:    {run.config.metric} {quick_score(first):.1f} -> {quick_score(last):.1f}{when}")
+    if "quick_score" in last:
+        print(
+            f"In full:  {last['score']:.2f}, on {last['score_samples']:,} samples "
+            f"against {last['score_reals']:,} images"
+        )
+    elif run.config.metric != "swd":
+        print(f"In full:  not taken. {advice}")
+
+
+def conclude(run: Run, is_finished: bool, ranks: int, from_fit: bool) -> None:
+    config, progress, folder = run.config, run.progress, RunFolder(run.folder)
+    quoted, has_trained = console.quoted(run.folder.absolute()), run.step > run.first_step
+    state = "Stopped" if not is_finished else "Finished" if has_trained else "Already finished"
+    times = f"{duration(progress.train_seconds)} of training, {duration(progress.wall_seconds)} in all"
+    print(f"{state} at step {run.step:,}: {times}.")
+    _scores(run, "relfast.score takes it" if from_fit else f"Run: python -m relfast.evaluate {quoted}")
+    if config.data == "demo" and config.channels == 3 and max(config.size) <= 64:
+        covered = demo.covered_modes(run.generator.sample(1024).permute(0, 2, 3, 1).cpu().numpy())
+        print(f"Modes:    {covered} of the demo set's {len(demo.MODES)}")
+    print(f"Pictures: {folder.grid(run.step)}")
+    print(f"Curves:   {folder.curves}")
+
+    def again(steps: int | None = None) -> str:
+        flags = ["--steps", str(steps)] if steps else []
+        if from_fit:
+            return f"call relfast.fit again with out={str(run.folder)!r}" + (
+                f", steps={steps}" if steps else ""
+            )
+        if config.base_loss == CUSTOM:
+            return f"relfast.train.main({['--out', str(run.folder.absolute()), *flags]!r}, custom_loss=...)"
+        return " ".join([world.launcher(ranks), "-m relfast.train --out", quoted, *flags])
+
+    if not is_finished:
+        print(f"Continue: {again()}")
+    elif not has_trained:
+        print(f"Extend:   {again(2 * run.step)}")
