@@ -98,6 +98,17 @@ def test_heads_patches_terms_and_features_get_autograds_gradients(frozen_stage, 
     assert step.history.summary(1, 1)["dull"] == pytest.approx(0.7 * images.abs().mean().item())
 
 
+def test_a_term_gets_float32_images_and_must_return_one_number():
+    seen = set()
+    with pytest.raises(UserError, match=r"'each' must return a tensor of one number.*not shape \[4\]"):
+        fit(
+            **pair(),
+            precision="bf16",
+            generator_terms={"each": lambda x: seen.add(x.dtype) or x.mean((1, 2, 3))},
+        )
+    assert seen == {torch.float32}
+
+
 def test_one_pass_of_a_frozen_stage_serves_both_updates(monkeypatch):
     step, calls = own_step(Own(generator=smooth_generator(), critic=Heads(), features=TwoLevels())), []
     forward = TwoLevels.forward

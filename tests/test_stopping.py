@@ -14,10 +14,10 @@ import torch
 
 from relfast import train
 from relfast.engine.step import Step
+from relfast.engine.trainable import Trainable
 from relfast.runs import log, tensor_file
 from relfast.runs.folder import RunFolder
 from relfast.runs.scoring import Scorer
-from relfast.system.errors import UserError
 from tests.helpers import RUN, TINY_FLAGS, assert_same_run, losses, start
 
 pytestmark = pytest.mark.usefixtures("data")
@@ -100,7 +100,7 @@ def test_a_killed_runs_best_is_its_last_save_until_that_can_be_scored(monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("cls", "method", "error"), [(Scorer, "score", torch.OutOfMemoryError), (Step, "seek", UserError)]
+    ("cls", "method", "error"), [(Scorer, "score", torch.OutOfMemoryError), (Step, "seek", OSError)]
 )
 def test_a_failed_score_or_image_keeps_the_training_so_far(monkeypatch, cls, method, error):
     def fail():
@@ -110,6 +110,13 @@ def test_a_failed_score_or_image_keeps_the_training_so_far(monkeypatch, cls, met
     with pytest.raises(error):
         start("--steps=50", "--eval-every=3")
     assert saved_step() == 3
+
+
+def test_a_step_that_breaks_off_is_not_saved(monkeypatch):
+    before(monkeypatch, Step, "seek", 3, lambda: monkeypatch.setattr(Trainable, "move_average", None))
+    with pytest.raises(TypeError):
+        start("--steps=50", "--checkpoint-every=2")
+    assert saved_step() == 2
 
 
 def test_a_hangup_is_ignored_under_nohup(monkeypatch):

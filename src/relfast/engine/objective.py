@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from relfast.losses.arguments import widen
 from relfast.losses.names import CustomLoss, resolve
 from relfast.ops.losses import discriminator_loss, generator_loss
+from relfast.system.errors import UserError
 
 Terms = dict[str, Tensor]
 
@@ -15,6 +17,17 @@ Terms = dict[str, Tensor]
 def total(terms: Terms) -> Tensor:
     first, *others = terms.values()
     return sum(others, first)
+
+
+def _evaluated(terms: Mapping[str, Callable[..., Tensor]], *inputs: Any) -> Terms:
+    values = {name: term(*inputs) for name, term in terms.items()}
+    for name, value in values.items():
+        if not isinstance(value, Tensor) or value.ndim:
+            found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
+            raise UserError(
+                f"the term {name!r} must return a tensor of one number, such as a mean, not {found}"
+            )
+    return values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +53,7 @@ class Objective:
         """From the logits of each of the critic's heads."""
         logits: tuple[Any, Any] = (real[0], fake[0]) if len(real) == 1 else (real, fake)
         terms = {"loss_d": discriminator_loss(*logits, self.loss, weight=self.loss_weight)}
-        return terms | {name: term(*logits) for name, term in self.critic_terms.items()}
+        return terms | _evaluated(self.critic_terms, *logits)
 
     def of_generator(self, real: list[Tensor], fake: list[Tensor]) -> Terms:
         reals = real if self.generator_needs_reals else None
@@ -48,4 +61,4 @@ class Objective:
 
     def of_images(self, images: Tensor) -> Terms:
         """The rest of the generator's terms."""
-        return {name: term(images) for name, term in self.generator_terms.items()}
+        return _evaluated(self.generator_terms, widen(images)) if self.generator_terms else {}

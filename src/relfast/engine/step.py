@@ -54,6 +54,7 @@ class Step:
     ) -> None:
         self.batches, self.device, self.dtype, self.world = batches, device, dtype, world
         self._updates, self._seed, self._number = updates, seed, 0
+        self.is_midway = False  # Whether a step has begun and not ended, so that the state must not be saved.
         extension.available(device.type)  # Its trial of a kernel is no part of a step.
         self.generator = Trainable(generator, generator_optimiser, dtype, device, averaged)
         self.critic = Trainable(critic, critic_optimiser, dtype, device)
@@ -88,6 +89,7 @@ class Step:
 
     @torch.no_grad()
     def __call__(self) -> None:
+        self.is_midway = True
         terms: Terms = {}
         logits: list[Tensor] = []
         turns = iter(range(len(self._updates)))
@@ -103,6 +105,7 @@ class Step:
         updates = zip(self._updates, self.batches.draw(), strict=True)
         algorithm.step(self.gan, updates, self.schedule.next(), backward)
         self.history.record(terms, *logits)
+        self.is_midway = False
 
     def _scales(self, update: Update, penalty_weight: Tensor) -> Scales:
         generator = None if update is critic_update else self.generator.loss_scale
@@ -159,6 +162,7 @@ class Step:
         """Copy a state in. Every tensor stays where it is, so a captured graph stays valid."""
         for name, tensor in self.state().items():
             tensor.copy_(state[name])
+        self.is_midway = False
         self.critic.refresh()
         self.generator.refresh()
 

@@ -15,7 +15,7 @@ from relfast.runs.log import Line
 from relfast.runs.recorder import Recorder
 from relfast.runs.scoring import Scorer
 from relfast.runs.signals import Interrupted, StopSignals
-from relfast.system.errors import DivergedError, UserError
+from relfast.system.errors import DivergedError
 
 _SECONDS_BETWEEN_SAVES = 120
 _STEPS_BETWEEN_AGREEMENTS = 8
@@ -94,8 +94,9 @@ class Loop:
         while True:
             try:
                 take_step(progress.step)
-            except UserError:  # The images have become unreadable, and the step has not begun.
-                if progress.step and not self._step.skipped():
+            except Exception:
+                # If it was getting the images that failed, the last step's state is still whole.
+                if progress.step and not self._step.is_midway and not self._step.skipped():
                     self._save()
                 raise
             progress.step += 1
@@ -144,9 +145,7 @@ class Loop:
     def _record_or_save(self) -> None:
         try:
             self._record()
-        except (
-            Exception
-        ):  # Such as a score that runs out of memory, or a callback. The training so far is sound.
+        except Exception:  # A score or a callback has failed, and the training so far is sound.
             self._save()
             raise
 
