@@ -14,7 +14,7 @@ from relfast.recipes.config import Config
 from relfast.system.errors import UserError
 from relfast.system.size import Size
 
-ARCHS = ["standard", "dcgan", "resnet"]
+ARCHS = ["standard", "dcgan", "resnet", "modulated"]
 sides = st.integers(1, 70) | st.integers(1, 1100) | st.integers(1, 20_000)
 sizes = st.builds(Size, sides, sides)
 
@@ -24,6 +24,7 @@ sizes = st.builds(Size, sides, sides)
 @example(Size(300, 250), "dcgan", "cuda")
 def test_every_shape_gets_a_default_that_the_networks_make(shape, arch, device):
     config = Config(**presets.fast(presets.Situation({"arch": arch}, torch.device(device), shape, 100)))
+    Config(**presets.photos(presets.Situation({}, torch.device(device), shape, 100)))
     with torch.device("meta"):
         images = models.build_generator(config)(torch.empty(2, config.noise))
         assert models.build_critic(config)(images).shape == (2,)

@@ -99,7 +99,7 @@ def test_other_losses_and_penalties_step_like_stock(loss, critic_norm):
 
 
 @pytest.mark.parametrize("loss", ["ralsgan", "rasgan-gp"])
-@pytest.mark.parametrize("preset", [name for name in presets.PRESETS if name != "fast"])
+@pytest.mark.parametrize("preset", [name for name in presets.PRESETS if name.startswith("paper")])
 def test_every_preset_of_the_paper_steps_like_stock(device, preset, loss):
     situation = presets.Situation({"loss": loss}, torch.device("cpu"), Size(32, 32), 50_000)
     settings = presets.PRESETS[preset](situation) | TINY | {"generator_width": 3, "critic_width": 3}

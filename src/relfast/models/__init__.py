@@ -3,11 +3,11 @@
 import torch
 from torch import nn
 
-from relfast.models import dcgan, resnet, standard
+from relfast.models import backbone, dcgan, modulated, resnet, standard
 from relfast.models.architecture import Architecture
 from relfast.models.layers import Head
 
-_MODULES = {"standard": standard, "dcgan": dcgan, "resnet": resnet}
+_MODULES = {"standard": standard, "dcgan": dcgan, "resnet": resnet, "modulated": modulated}
 
 
 def build_generator(architecture: Architecture) -> nn.Module:
@@ -15,6 +15,9 @@ def build_generator(architecture: Architecture) -> nn.Module:
 
 
 def build_critic(architecture: Architecture) -> nn.Module:
+    """With a backbone, it is the heads that come after that."""
+    if architecture.backbone != "none":
+        return backbone.Heads(architecture)
     return _MODULES[architecture.arch].critic(architecture)
 
 

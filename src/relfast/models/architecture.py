@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from relfast.system import fields
 from relfast.system.errors import UserError
 from relfast.system.fields import Group, Switch, setting
 from relfast.system.size import LARGEST, MOST_CLASSES, SMALLEST, Size
@@ -32,7 +33,12 @@ def halvings(arch: str, size: Size) -> int:
 class Architecture(Group):
     """The networks"""
 
-    arch: Literal["standard", "dcgan", "resnet"] = setting("standard", "the paper's CNN, DCGAN, or residual")
+    arch: Literal["standard", "dcgan", "resnet", "modulated"] = setting(
+        "standard", "the paper's CNN, DCGAN, residual, or a modulated generator with DCGAN's critic"
+    )
+    # The frozen, pretrained network that the critic judges by. The preset chooses it, with rates to match.
+    backbone: Literal["none", "resnet18"] = setting("none", None)
+    backbone_digest: str | None = setting(None, None)  # The start of its weights' SHA-256.
     size: Size = setting(Size(32, 32), "128, or 128x96 (width by height); default: from the data")
     channels: int = setting(3, "1 for grey, 3 for colour, 4 with alpha; default: 1 or 3, from the data", 1, 4)
     classes: int = setting(0, None, 0, MOST_CLASSES)
@@ -56,6 +62,18 @@ class Architecture(Group):
             raise UserError("--channels must be 1, 3 or 4, not 2")
         if self.classes and self.pack > 1:
             raise UserError("--conditional needs --pack 1, as packed images have no one class")
+        if self.backbone != "none" and (
+            self.pack > 1 or self.critic_norm == "batch" or self.own_critic == "on"
+        ):
+            raise UserError("--preset photos needs relfast's critic, with --pack 1 and no batch norm")
+        if self.arch == "modulated" and self.own_generator == "off":
+            for name, value in {
+                "generator_norm": "batch",
+                "activation": "relu",
+                "upsample": "transposed",
+            }.items():
+                if getattr(self, name) != value:
+                    raise UserError(f"--arch modulated needs {fields.flag(name)} {value}")
         if self.own_generator == self.own_critic == "on":
             if not _SMALLEST_OWN <= min(self.size) <= max(self.size) <= LARGEST:
                 raise UserError(f"--size must be from {_SMALLEST_OWN} to {LARGEST} a side, not {self.size}")

@@ -27,11 +27,15 @@ class Stem(nn.ConvTranspose2d):
         return noise @ flatten_channels_last(self.weight)
 
 
-class Head(nn.Conv2d):
-    """The critic's last layer: one logit from the whole feature map, never in half precision.
+class Logits(nn.Conv2d):
+    """A critic's last layer, which is never in half precision.
 
     Nothing anchors a relativistic critic's logits, and at -11 bfloat16 moves in steps of 0.06.
     """
+
+
+class Head(Logits):
+    """One logit from the whole feature map."""
 
     def __init__(self, architecture: Architecture, inputs: int, bias: bool) -> None:
         super().__init__(inputs, 1, architecture.base, bias=bias)
@@ -48,21 +52,23 @@ class Head(nn.Conv2d):
         return F.linear(features, flatten_channels_last(weights), bias).gather(1, labels[:, None]).view(-1)
 
 
-class _Network(nn.Sequential):
+class BuiltIn(nn.Module):
     """The trainer asks a network these two things."""
 
     def float32_parameters(self) -> Iterator[nn.Parameter]:
         for layer in self.modules():
-            if isinstance(layer, Head | nn.BatchNorm2d):
+            if isinstance(layer, Logits | nn.BatchNorm2d):
                 yield from layer.parameters()
 
     def muon_parameters(self) -> Iterator[Tensor]:
         for layer in self.modules():
-            if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear) and not isinstance(layer, Head):
+            if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear) and not isinstance(
+                layer, Logits
+            ):
                 yield layer.weight
 
 
-class Critic(_Network):
+class Critic(BuiltIn, nn.Sequential):
     """Layers that end in a `Head`."""
 
     def forward(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
@@ -72,7 +78,12 @@ class Critic(_Network):
         return head(x, labels)
 
 
-class Generator(_Network):
+def shares(labels: Tensor, classes: int) -> Tensor:
+    """N×classes, from N labels or from such shares."""
+    return labels if labels.ndim == 2 else labels[:, None] == torch.arange(classes, device=labels.device)
+
+
+class Generator(BuiltIn, nn.Sequential):
     """Its first layer takes the noise and a one-hot class. A longer class vector drowns out the noise."""
 
     def __init__(self, *layers: nn.Module, classes: int = 0) -> None:
@@ -83,9 +94,7 @@ class Generator(_Network):
         """`labels` may also be N×classes, a blend of classes for each image."""
         if labels is None:
             return super().forward(noise)
-        if labels.ndim == 1:
-            labels = labels[:, None] == torch.arange(self.classes, device=labels.device)
-        return super().forward(torch.cat([noise, labels.to(noise.dtype)], 1))
+        return super().forward(torch.cat([noise, shares(labels, self.classes).to(noise.dtype)], 1))
 
 
 def doubling(architecture: Architecture, inputs: int, outputs: int, bias: bool) -> list[nn.Module]:

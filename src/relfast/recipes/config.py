@@ -110,7 +110,7 @@ class Start(Group):
     """Where a run starts"""
 
     preset: str = setting(
-        "paper-cifar10", "fast, the default, or one of the paper's; other flags override it"
+        "paper-cifar10", "fast (the default), photos, or one of the paper's; other flags override it"
     )
     init_from: str | None = setting(None, "start from this run's networks")
     seed: int = setting(1, "decides the first weights, the noise and the order of the data", 0, 2**32 - 1)
@@ -149,6 +149,9 @@ class Machine(Group):
     )
     loader: Literal["auto", "resident", "cache", "dali", "dataset"] = setting(
         "auto", "auto is resident if the images fit on the device, else cache if they fit on the disk"
+    )
+    backbone_weights: str | None = setting(
+        None, "the pretrained weights of --preset photos as a file, in place of a download"
     )
     micro_batch: int | None = setting(None, "the most samples that a device takes at once", 1)
 

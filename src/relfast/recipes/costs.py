@@ -19,6 +19,7 @@ from relfast.engine import muon
 from relfast.engine.network import Network
 from relfast.losses.names import LOSSES, critic_passes
 from relfast.models.architecture import Architecture
+from relfast.models.backbone import Backbone
 from relfast.ops.critic_pass import examine
 from relfast.recipes.config import Config
 from relfast.system import fields, hardware
@@ -70,19 +71,29 @@ def muon_flops(network: Network) -> int:
     return sum(muon.flops(len(weight), weight[0].numel()) for weight in weights)
 
 
+def with_frozen_stage(critic: Cost, stage: Cost) -> Cost:
+    """An update takes the frozen stage about three times, and the critic about eight."""
+    return critic._replace(
+        flops=critic.flops + stage.flops * 3 // 8,
+        activations=critic.activations + stage.activations * 3 // 8,
+    )
+
+
 @functools.cache
 def _of_built_in(a: Architecture, role: str) -> Cost:
     with torch.device("meta"):
+        x, stage = torch.empty(2, a.channels * a.pack, a.size.height, a.size.width), None
         if role == "generator":
             module, x = models.build_generator(a), torch.empty(2, a.noise)
         else:
-            module, x = (
-                models.build_critic(a),
-                torch.empty(2, a.channels * a.pack, a.size.height, a.size.width),
-            )
+            module = models.build_critic(a)
+            if a.backbone != "none":
+                backbone = Backbone(a)
+                x, stage = measured(backbone, functools.partial(backbone, x), 2)
         labels = torch.zeros(2, dtype=torch.int64) if a.classes else None
-        cost = measured(module, lambda: module(x, labels), len(x))[1]
-    return cost._replace(muon_flops=muon_flops(Network.of(module)))
+        cost = measured(module, lambda: module(x, labels), 2)[1]
+    cost = cost._replace(muon_flops=muon_flops(Network.of(module)))
+    return with_frozen_stage(cost, stage) if stage else cost
 
 
 def of_built_in(architecture: Architecture, role: str) -> Cost:
@@ -160,8 +171,10 @@ class Costs(NamedTuple):
         # Others' networks tend to have many small operations, which the compiler joins.
         if self.device.type == "cuda" or "on" in (config.own_generator, config.own_critic):
             gain = _GAIN
+        elif config.penalty and config.backbone == "none" and _takes_one_batch(config):
+            gain = _ONE_BATCH_GAIN
         else:
-            gain = _ONE_BATCH_GAIN if config.penalty and _takes_one_batch(config) else _SMALL_GAIN
+            gain = _SMALL_GAIN
         compiled_share = self.step_flops / max(1, self.step_flops + self.optimiser_flops)
         saved = gain * compiled_share * self.run_seconds
         return saved > _COMPILE_SECONDS[self.device.type] and hardware.can_compile(self.device)

@@ -18,6 +18,8 @@ _LARGEST_DEFAULT_SIDE = {"cpu": 64, "cuda": 256}
 _SMALL_SET = 10_000  # Images.
 _STEPS = {"cpu": (20_000, 8000), "cuda": (100_000, 50_000)}  # For a large set, and for a small one.
 _DEMO_STEPS = 2500
+_LARGEST_PHOTO_SIDE, _PHOTO_STEPS = {"cpu": 128, "cuda": 256}, {"cpu": 4000, "cuda": 20_000}
+_PHOTO_LOSS = "rasgan-r1r2"
 
 
 class Situation(NamedTuple):
@@ -35,8 +37,8 @@ class Situation(NamedTuple):
         return split_penalty(self.flags.get("loss", Recipe.loss))
 
 
-def _size(situation: Situation, arch: str) -> Size:
-    shrink = min(1, _LARGEST_DEFAULT_SIDE[situation.device.type] / max(situation.data_size))
+def _size(situation: Situation, arch: str, largest: int) -> Size:
+    shrink = min(1, largest / max(situation.data_size))
     fitting = nearest_size(arch, Size(*(round(side * shrink) for side in situation.data_size)))
     return situation.flags.get("size", fitting)
 
@@ -49,14 +51,14 @@ def _widths(device: str, arch: str, size: Size) -> tuple[int, int]:
     critic = min(most, 1024 >> doublings)
     generator = min(critic, max(generators_widest >> doublings, 16))
     # The other architectures have layers at the image's own size, which cost more.
-    return (generator, critic) if arch == "dcgan" else (generator // 2, critic // 2)
+    return (generator, critic) if arch in ("dcgan", "modulated") else (generator // 2, critic // 2)
 
 
 def fast(situation: Situation) -> Values:
     """A small DCGAN, trained by Muon, with an averaged generator. docs/recipe.md has the evidence."""
     device, flags, (_, penalty) = situation.device.type, situation.flags, situation.loss
     arch = flags.get("arch", "dcgan")
-    size = _size(situation, arch)
+    size = _size(situation, arch, _LARGEST_DEFAULT_SIDE[device])
     generator_width, critic_width = _widths(device, arch, size)
     is_small = situation.images < _SMALL_SET and not situation.is_demo
     steps = _DEMO_STEPS if situation.is_demo else _STEPS[device][is_small]
@@ -87,6 +89,31 @@ def fast(situation: Situation) -> Values:
         "lr_final": 0.2 if flags.get("anneal", steps) else 1.0,
         "average": 0.1,
         "augment": "all" if is_small else "none",
+        "steps": steps,
+    }
+
+
+def photos(situation: Situation) -> Values:
+    """A modulated generator, and a critic on pretrained features. docs/photos.md has the evidence."""
+    device, flags = situation.device.type, situation.flags
+    size = _size(situation, flags.get("arch", "modulated"), _LARGEST_PHOTO_SIDE[device])
+    steps = _PHOTO_STEPS[device]
+    return fast(situation) | {
+        "arch": "modulated",
+        "backbone": "resnet18",
+        "size": size,
+        "loss": _PHOTO_LOSS,
+        "generator_width": 16,
+        "generator_norm": "batch",
+        "critic_width": 64,
+        "critic_norm": "none" if split_penalty(flags.get("loss", _PHOTO_LOSS))[1] else "spectral",
+        "penalty_weight": 0.12,
+        "updates": "one-pass",
+        "batch_size": math.ceil(16 / situation.ranks) * situation.ranks,
+        "lr_critic": 1e-3,
+        "lr_generator": 2e-3,
+        "anneal": steps,
+        "average": 0.05,
         "steps": steps,
     }
 
@@ -134,6 +161,7 @@ def _cats(side: int, width: int, pack: int = 1) -> Callable[[Situation], Values]
 
 PRESETS: dict[str, Callable[[Situation], Values]] = {
     "fast": fast,
+    "photos": photos,
     "paper-cifar10": paper_cifar10,
     "paper-cifar10-wgangp": paper_cifar10_wgangp,
     "paper-cifar10-lr": _unstable(lr_critic=1e-3, lr_generator=1e-3),

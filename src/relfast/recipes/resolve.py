@@ -30,7 +30,7 @@ def checked(flags: Mapping[str, Any]) -> dict[str, Any]:
     for name, normal in {"loss": normal_loss, "metric": scores.normal_name}.items():
         if name in given:
             given[name] = normal(given[name])
-    for name in given.keys() & {"init_from", "metric_weights"}:
+    for name in given.keys() & {"init_from", "metric_weights", "backbone_weights"}:
         given[name] = str(Path(given[name]).expanduser().absolute())
     presets.check_name(given.get("preset", presets.DEFAULT))
     if "device" in given:

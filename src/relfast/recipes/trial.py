@@ -180,11 +180,7 @@ def networks(config: Config, own: Own, ranks: int) -> Networks:
 
     of_critic = critic.cost if critic else costs.of_built_in(config, "critic")
     if features:
-        # An update takes the frozen stage about three times, and the critic about eight.
-        of_critic = of_critic._replace(
-            flops=of_critic.flops + features.cost.flops * 3 // 8,
-            activations=of_critic.activations + features.cost.activations * 3 // 8,
-        )
+        of_critic = costs.with_frozen_stage(of_critic, features.cost)
     of_generator = generator.cost if generator else costs.of_built_in(config, "generator")
     found = [each.network if each else None for each in (generator, critic, features)]
     return Networks(found[0], found[1], found[2], Costs(config, of_generator, of_critic))

@@ -23,7 +23,9 @@ def fixed_settings(old: Config, given: Mapping[str, Any]) -> list[str]:
     free = {"classes"}
     if "batch" not in (old.critic_norm, given.get("critic_norm")):
         free.add("critic_norm")
-    return [name for name in fields.names(Architecture) if name not in free]
+    fixed = [name for name in fields.names(Architecture) if name not in free]
+    # Its critic judges features, and no other preset's does.
+    return [*fixed, "preset"] if "photos" in (old.preset, given.get("preset")) else fixed
 
 
 def inherited(given: Mapping[str, Any], own: Own) -> dict[str, Any]:
@@ -39,7 +41,7 @@ def inherited(given: Mapping[str, Any], own: Own) -> dict[str, Any]:
     # The critic's norm suits its loss, so another loss gets the norm that a new run would.
     if given.get("loss", Config.loss) == old.loss:
         fixed.append("critic_norm")
-    return {name: getattr(old, name) for name in fixed} | {"warm_up": _WARM_UP}
+    return {name: getattr(old, name) for name in [*fixed, "backbone_weights"]} | {"warm_up": _WARM_UP}
 
 
 class Origin(NamedTuple):

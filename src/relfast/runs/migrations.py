@@ -16,6 +16,9 @@ FORMAT_VERSION = 2
 _ADDED_SETTINGS: dict[int, dict[str, Any]] = {
     2: {
         "data_version": 1,
+        "backbone": "none",
+        "backbone_digest": None,
+        "backbone_weights": None,
         "own_generator": "off",
         "own_critic": "off",
         "own_features": None,

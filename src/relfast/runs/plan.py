@@ -14,7 +14,7 @@ from relfast import scores
 from relfast.data.images import Images
 from relfast.data.opening import open_source
 from relfast.data.prepare import prepare
-from relfast.recipes import resolve, trial
+from relfast.recipes import frozen_stage, resolve, trial
 from relfast.recipes.config import Config, Recipe
 from relfast.recipes.own import NOTHING, Own
 from relfast.runs import fine_tuning, origin
@@ -105,6 +105,7 @@ def make(
     _check_machine(config, folder, world)
     networks = trial.networks(config, own, world.size)
     metric = _metric(config, world, load=not dry_run)
+    backbone = frozen_stage.loaded(config) if config.backbone != "none" and not dry_run else None
     chosen = fields.names(Config) if found else given
     config = resolve.estimated(networks.costs, metric, source.count, chosen, world.size)
 
@@ -116,6 +117,9 @@ def make(
     if config.classes != len(images.classes):
         config = dataclasses.replace(config, classes=len(images.classes))
         networks = trial.networks(config, own, world.size)  # Now with the highest label.
+    if backbone:
+        config = dataclasses.replace(config, backbone_digest=backbone[1])
+        networks = networks._replace(features=frozen_stage.network(backbone[0], images))
     config = _agreed(config, images, world)
     networks = networks._replace(costs=networks.costs._replace(config=config))
     return Plan(config, images, report, metric, own, networks, found)

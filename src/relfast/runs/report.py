@@ -23,7 +23,7 @@ def data(plan: Plan, given: Collection[str], lines: Sequence[str]) -> str:
     kind = {1: "grey images", 3: "images", 4: "images with alpha"}[config.channels]
     first = f"Data:   {config.data}, {plan.images.count:,} {kind} at {config.size}"
     is_fixed = plan.continues or "size" in given or config.init_from or config.own_generator == "on"
-    if not is_fixed and config.preset == presets.DEFAULT and config.data != "demo":
+    if not is_fixed and config.preset in (presets.DEFAULT, "photos") and config.data != "demo":
         first += " (chosen from the data; --size changes it)"
     return "\n        ".join([first, *lines])
 
@@ -52,6 +52,8 @@ def introduce(plan: Plan, folder: RunFolder, ranks: int) -> None:
             f"Scores: {config.metric} on {config.eval_samples:,} samples, "
             f"which reads higher than on {scores.FULL_SAMPLES:,}"
         )
+    if config.backbone != "none" and plan.metric and config.metric != "swd" and "dinov2" not in config.metric:
+        print("        The critic has an ImageNet network, which flatters any score by another")
     print(f"Folder: {folder.path}" + (" (continuing)" if plan.continues else ""), flush=True)
 
 

@@ -1,0 +1,62 @@
+"""A generator in which the noise also sets every norm's gain and shift (Chen et al., 2019), and every
+resolution adds to the picture (Karras et al., 2020). Its critic on pixels is DCGAN's."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from relfast.models import dcgan
+from relfast.models.architecture import Architecture
+from relfast.models.layers import BuiltIn, Unflatten, shares
+
+_WIDEST, _STYLE = 256, 128
+critic = dcgan.critic
+
+
+class _Stage(nn.Module):
+    """Doubles the feature map, and the picture so far."""
+
+    def __init__(self, inputs: int, outputs: int, channels: int) -> None:
+        super().__init__()
+        self.norm = nn.BatchNorm2d(inputs, affine=False, track_running_stats=False)
+        self.style = nn.Linear(_STYLE, 2 * inputs)
+        self.to_picture = nn.Conv2d(inputs, channels, 1, bias=False)
+        self.double_size = nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=False)
+
+    def forward(self, x: Tensor, picture: Tensor | None, style: Tensor) -> tuple[Tensor, Tensor]:
+        gain, shift = self.style(style)[..., None, None].chunk(2, 1)
+        x = torch.addcmul(shift, self.norm(x), 1 + gain).relu_()
+        picture = self.to_picture(x) if picture is None else picture + self.to_picture(x)
+        return self.double_size(x), F.interpolate(picture, scale_factor=2, mode="bilinear")
+
+
+class Generator(BuiltIn):
+    def __init__(self, a: Architecture) -> None:
+        super().__init__()
+        widest = max(_WIDEST, a.generator_width)
+        widths = [min(a.generator_width << level, widest) for level in reversed(range(a.halvings))]
+        self.mapping = nn.Linear(a.noise, _STYLE)
+        self.stem = nn.Linear(a.noise, widths[0] * a.base[0] * a.base[1], bias=False)
+        self.unflatten = Unflatten(a.base)
+        self.stages = nn.ModuleList(
+            _Stage(inputs, outputs, a.channels)
+            for inputs, outputs in zip(widths, [*widths[1:], a.channels], strict=True)
+        )
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear) and layer is not self.mapping:
+                nn.init.normal_(layer.weight, 0, 0.02)
+        if a.classes:  # Each class shifts the noise.
+            self.projection = nn.Parameter(0.5 * torch.randn(a.classes, a.noise, 1, 1))
+
+    def forward(self, noise: Tensor, labels: Tensor | None = None) -> Tensor:
+        """`labels` may also be N×classes, a blend of classes for each image."""
+        if labels is not None:
+            noise = noise + shares(labels, len(self.projection)).to(noise.dtype) @ self.projection.flatten(1)
+        style, x, picture = self.mapping(noise).relu(), self.unflatten(self.stem(noise)), None
+        for stage in self.stages:
+            x, picture = stage(x, picture, style)
+        return (x + picture).tanh()
+
+
+def generator(a: Architecture) -> nn.Module:
+    return Generator(a)
