@@ -25,7 +25,7 @@ def score(run: plan.Plan, seed: int) -> tuple[float, int]:
     """The score and the number of steps, at --steps or --max-seconds."""
     config, device = dataclasses.replace(run.config, seed=seed), torch.device(run.config.device)
     hardware.prepare(device)
-    step = build.step(config, run.images, device)
+    step = build.step(config, run.images, device, networks=run.networks)
     if config.compile == "on":
         accelerate.compile_step(step)
     take_step, done, start = accelerate.runner(step), 0, time.perf_counter()
