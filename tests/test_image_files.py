@@ -145,8 +145,8 @@ def test_images_are_found_and_the_rest_is_ignored(loader):
         "Thumbs.db",
         "A.txt",
         "clip.mov",
-        "1.HEIC",
-        "2.heic",
+        "1.JXL",
+        "2.jxl",
         "runs/a/config.json",
         "runs/a/metrics.jsonl",
     ):
@@ -155,7 +155,7 @@ def test_images_are_found_and_the_rest_is_ignored(loader):
     images, report = through(loader)
     assert_all_like(images, EXPECTED, 6)
     assert report[1:] == [
-        "not read, so convert them to JPEG or PNG: 2 .heic, 1 .dng",
+        "not read, so convert them to JPEG or PNG: 2 .jxl, 1 .dng",
         "not images: 1 .txt",
         "not images: 1 .mov",
     ]

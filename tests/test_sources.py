@@ -161,9 +161,9 @@ def test_a_folder_without_images_gets_a_clear_answer():
     Path("photos").mkdir()
     with pytest.raises(UserError, match="photos is empty"):
         prepared()
-    for name in ("a.heic", "b.heic", "notes.txt", "c.jpg"):
+    for name in ("a.jxl", "b.jxl", "notes.txt", "c.jpg"):
         Path("photos", name).write_text("other")
-    with pytest.raises(UserError, match=r"no images that can be read\. It holds 2 \.heic.*convert them"):
+    with pytest.raises(UserError, match=r"no images that can be read\. It holds 2 \.jxl.*convert them"):
         prepared()
 
 

@@ -7,7 +7,7 @@ from typing import IO
 
 import numpy as np
 
-from relfast.data import arrays, image_file, levels
+from relfast.data import arrays, heic, image_file, levels
 from relfast.data.containers import Container
 from relfast.data.file_set import Files, suffix
 from relfast.data.levels import Levels, Span
@@ -15,16 +15,14 @@ from relfast.data.source import Item, Target, UnreadableError
 from relfast.system.progress import counted
 from relfast.system.size import Size
 
-_SUFFIX = ".npy"
+_SUFFIX, _PICTURES = ".npy", image_file.SUFFIXES | heic.SUFFIXES
 _MOST_PREVIEWS, _ARRAYS_FOR_A_PREVIEW = 20, 5
 
 
 def are_in(container: Container) -> bool:
     """Arrays beside pictures are their depths or features, unless the pictures are only a few previews."""
     stems = {entry.name[: -len(_SUFFIX)] for entry in container.entries if suffix(entry.name) == _SUFFIX}
-    pictures = sum(
-        suffix(entry.name) in image_file.SUFFIXES or entry.name in stems for entry in container.entries
-    )
+    pictures = sum(suffix(entry.name) in _PICTURES or entry.name in stems for entry in container.entries)
     are_previews = pictures <= _MOST_PREVIEWS and pictures * _ARRAYS_FOR_A_PREVIEW < len(stems)
     return are_previews and container.rules.reads_array_files
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from relfast.data import heic
 from relfast.system.atomic import PARTIAL, replacing
 from relfast.system.downloads import cache_folder, own_folder
 
@@ -31,7 +32,8 @@ class Cache:
     def __init__(self, source: str, state: object, writable: bool, version: int) -> None:
         """`state` is anything whose text changes when the source does. `version` is that of the rules."""
         self.folder = cache_folder() / "images" / digest(source)
-        self._prefix, self.writable, self._version = digest((_FORMAT, state)), writable, version
+        self._prefix = digest((_FORMAT, state, heic.is_installed()))  # That decides which files are read.
+        self.writable, self._version = writable, version
 
     def path(self, name: str) -> Path:
         return self.folder / f"{self._prefix}-v{self._version}-{name}"

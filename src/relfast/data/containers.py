@@ -138,6 +138,16 @@ class Folder(Container):
         return open(os.path.join(self.path, entry.name), "rb", buffering=0)
 
 
+class OneFile(Container):
+    def __init__(self, path: Path, rules: Rules) -> None:
+        super().__init__(path, rules)
+        self.entries = [Entry(path.name, path.stat().st_size)]
+        self.cache = Cache(str(path), None, writable=False, version=rules.version)
+
+    def open(self, entry: Entry) -> IO[bytes]:
+        return self.path.open("rb")
+
+
 class _Archive(Container):
     def __init__(self, path: Path, writable: bool, rules: Rules) -> None:
         super().__init__(path, rules)
@@ -204,16 +214,17 @@ class Tar(_Archive):
             yield stream
 
 
+def archive_kind(path: Path) -> type[_Archive] | None:
+    if path.suffix.lower() in (".zip", ".cbz"):
+        return Zip
+    suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
+    return Tar if suffixes & {".tar", ".tgz", ".tbz2", ".txz"} else None
+
+
 def open_container(path: Path, writable: bool, rules: Rules) -> Container:
     if path.is_dir():
         return Folder(path, writable, rules)
-    suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
-    kind: type[_Archive]
-    if path.suffix.lower() in (".zip", ".cbz"):
-        kind = Zip
-    elif suffixes & {".tar", ".tgz", ".tbz2", ".txz"}:
-        kind = Tar
-    else:
+    if not (kind := archive_kind(path)):
         raise UserError(f"{path} is not a folder, a zip or tar archive, or a .npy or .npz file")
     try:
         return kind(path, writable, rules)

@@ -2,12 +2,12 @@
 
 import posixpath
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import IO
 
-from relfast.data import classes, image_file, label_list
+from relfast.data import classes, heic, image_file, label_list
 from relfast.data.containers import READ_ERRORS, Container
 from relfast.data.resize import as_stored
 from relfast.data.source import Item, Labels, Source, Target, UnreadableError
@@ -17,9 +17,12 @@ from relfast.system.size import Size
 
 _SURVEYED = 64
 _NEVER_IMAGES = {".txt", ".json", ".xml", ".xmp", ".csv", ".md", ".caption", ".aae", ".thm", ".npy", ".npz"}
-_PICTURES, _PASSED_OVER = (
-    image_file.SUFFIXES | image_file.UNREAD_SUFFIXES,
-    image_file.UNREAD_SUFFIXES | _NEVER_IMAGES,
+_PICTURES = image_file.SUFFIXES | heic.SUFFIXES | image_file.UNREAD_SUFFIXES
+_REASONS = _NO_DECODER, _UNREAD, _BESIDE_ARRAYS, _NOT_IMAGES = (
+    f"not read, as HEIC needs the extra `heic` (run: {heic.REMEDY})",
+    "not read, so convert them to JPEG or PNG",
+    "left out, as most of the files are arrays",
+    "not images",
 )
 _FILE_MEMORY = Allowance(image_file.MOST_BYTES)
 
@@ -42,34 +45,35 @@ class Files(Source):
         self.name, self.rules = str(container.path), container.rules
         # The same files give other pixels under other rules.
         self.fingerprint_suffix = b"tones" if self.rules.reads_tones else b""
+        self._unread = image_file.UNREAD_SUFFIXES
+        if not (self.rules.reads_heic and heic.is_installed()):
+            self._unread |= heic.SUFFIXES
         self._entries = [entry for entry in container.entries if self._may_be_image(entry.name)]
         self.count = len(self._entries)
 
-        others = [entry.name for entry in container.entries if not self._may_be_image(entry.name)]
-        unread = tally(name for name in others if suffix(name) in image_file.UNREAD_SUFFIXES)
-        pictures = tally(name for name in others if suffix(name) in image_file.SUFFIXES)
-        rest = tally(
-            name for name in others if suffix(name) not in _PICTURES and not label_list.is_list(name)
-        )
-        self.notes = [
-            *([f"not read, so convert them to JPEG or PNG: {unread}"] if unread else []),
-            *([f"left out, as most of the files are arrays: {pictures}"] if pictures else []),
-            *([f"not images: {rest}"] if rest else []),
-            *container.notes,
-        ]
+        others = defaultdict(list)
+        for entry in container.entries:
+            if not self._may_be_image(entry.name) and not label_list.is_list(entry.name):
+                others[self._why_passed_over(entry.name)].append(entry.name)
+        self.notes = [f"{why}: {tally(others[why])}" for why in _REASONS if why in others] + container.notes
         with image_file.quietly():
             width, height, self.channels = self.cache.remembered("survey", self._survey)
         self.size = Size(width, height)
 
     def _may_be_image(self, name: str) -> bool:
-        return suffix(name) not in _PASSED_OVER
+        return suffix(name) not in self._unread and suffix(name) not in _NEVER_IMAGES
+
+    def _why_passed_over(self, name: str) -> str:
+        if suffix(name) not in self._unread:
+            return _BESIDE_ARRAYS if suffix(name) in _PICTURES else _NOT_IMAGES
+        return _NO_DECODER if suffix(name) in heic.SUFFIXES and self.rules.reads_heic else _UNREAD
 
     def _bytes(self, stream: IO[bytes], length: int) -> bytes:
-        return image_file.read_bytes(stream, length)
+        return image_file.read_bytes(stream, length, self.rules)
 
     def _header(self, data: bytes) -> tuple[Size, bool]:
         """The upright size, and whether the image is grey."""
-        with image_file.opened(data) as image:
+        with image_file.opened(data, self.rules) as image:
             return as_stored(image, image.size), image_file.is_grey(image)
 
     def _decode(self, data: bytes, target: Target) -> Item:
@@ -133,11 +137,14 @@ class Files(Source):
             return super().reader(index, target)
         return partial(self._decode, self.encoded(index), target)
 
+    def name_of(self, index: int) -> str:
+        return self._entries[index].name
+
     def describe(self, index: int) -> str:
-        return repr(self._entries[index].name)
+        return repr(self.name_of(index))
 
     def claims_image(self, index: int) -> bool:
-        return suffix(self._entries[index].name) in image_file.SUFFIXES
+        return suffix(self.name_of(index)) in _PICTURES
 
     def labels(self, indices: Sequence[int]) -> Labels:
         return classes.of_files(self._container, [self._entries[index].name for index in indices])

@@ -9,7 +9,7 @@ from typing import IO
 
 from PIL import Image, PngImagePlugin, UnidentifiedImageError
 
-from relfast.data import png, tones
+from relfast.data import heic, png, tones
 from relfast.data.resize import as_stored, fit, orientation, to_srgb
 from relfast.data.rules import Rules
 from relfast.data.source import NOT_AN_IMAGE, Item, Target, UnreadableError
@@ -32,7 +32,7 @@ SUFFIXES = frozenset({
 })
 # Pictures of other kinds. Most raw files begin as a TIFF does, and would give their thumbnails.
 UNREAD_SUFFIXES = frozenset({
-    ".heic", ".heif", ".hif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".nrw", ".arw", ".orf", ".raf", ".rw2",
+    ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".nrw", ".arw", ".orf", ".raf", ".rw2",
     ".pef", ".srw", ".raw", ".psd", ".xcf", ".svg", ".eps", ".pdf", ".exr", ".hdr", ".dcm", ".tga", ".dds",
 })
 # fmt: on
@@ -46,9 +46,13 @@ def _accepts(name: str, head: bytes) -> bool:
     return accept is not None and accept(head) is True
 
 
-def _format(head: bytes) -> str:
+def _format(head: bytes, rules: Rules) -> str:
     if not head:
         raise UnreadableError("it is empty")
+    if rules.reads_heic and heic.begins(head):
+        if not heic.is_installed():
+            raise UnreadableError(f"it is HEIC, which needs a decoder. Run: {heic.REMEDY}")
+        return heic.FORMAT
     for name in _FORMATS:
         if _accepts(name, head):
             return name
@@ -60,10 +64,10 @@ def check_length(length: int) -> None:
         raise UnreadableError(f"it is larger than {MOST_BYTES >> 30} GiB")
 
 
-def read_bytes(stream: IO[bytes], length: int) -> bytes:
+def read_bytes(stream: IO[bytes], length: int, rules: Rules) -> bytes:
     """All of an image's file. Any other file is refused by its first bytes."""
     head = stream.read(_HEAD)
-    _format(head)
+    _format(head, rules)
     check_length(length)
     return head + stream.read()
 
@@ -81,11 +85,12 @@ def _too_much_metadata(limit: int) -> UnreadableError:
 
 
 @contextlib.contextmanager
-def opened(data: bytes) -> Iterator[Image.Image]:
+def opened(data: bytes, rules: Rules) -> Iterator[Image.Image]:
     """The image with only its header read. Whatever goes wrong inside is the file's fault."""
     too_large = f"it has more than {MOST_PIXELS // 10**6} megapixels"
     try:
-        image = Image.open(io.BytesIO(data), formats=[_format(data[:_HEAD])])
+        kind = _format(data[:_HEAD], rules)
+        image = heic.opened(data) if kind == heic.FORMAT else Image.open(io.BytesIO(data), formats=[kind])
         if image.width * image.height > MOST_PIXELS:
             raise UnreadableError(too_large)
         yield image
@@ -98,7 +103,7 @@ def opened(data: bytes) -> Iterator[Image.Image]:
     except Exception as error:  # Pillow's decoders raise many kinds.
         if "MAX_TEXT" in str(error):
             raise _too_much_metadata(_MOST_METADATA) from None
-        raise UnreadableError(str(error) or type(error).__name__) from None
+        raise UnreadableError(str(error).strip() or type(error).__name__) from None
 
 
 def is_grey(image: Image.Image) -> bool:
@@ -124,12 +129,14 @@ def _is_partly_clear(image: Image.Image) -> bool:
 
 def decode(data: bytes, target: Target, rules: Rules) -> Item:
     size, limit = target.size, rules.most_png_metadata
-    with opened(data) as image:
+    with opened(data, rules) as image:
         if limit < _MOST_METADATA and image.format == "PNG" and png.has_metadata_over(data, limit):
             raise _too_much_metadata(limit)
         original, extent = as_stored(image, image.size), None
         # A JPEG can be decoded at down to an eighth. That aliases, unless the filter has a margin.
-        if draft := image.draft(None, as_stored(image, (size.width * 7 // 5, size.height * 7 // 5))):
+        # A HEIC would give its thumbnail.
+        least = as_stored(image, (size.width * 7 // 5, size.height * 7 // 5))
+        if image.format != heic.FORMAT and (draft := image.draft(None, least)):
             extent = draft[1][2:]
         with WORKING_MEMORY.taking(_BYTES_PER_PIXEL * image.width * image.height), contextlib.closing(image):
             shown, peak, notes = (

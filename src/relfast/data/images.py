@@ -21,6 +21,7 @@ class Images:
     take: Callable[[np.ndarray], np.ndarray]  # From indices to N×H×W×C uint8.
     # An image's file and upright size, if any decoder can be given it.
     original: Callable[[int], tuple[bytes, Size] | None] = lambda index: None
+    name: Callable[[int], str] = lambda index: f"image {index}"
     labels: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     classes: dict[str, int] = field(default_factory=dict)  # Each label's name and count.
     # For images that are made on demand: `take`, with a seed. Their fingerprint covers at most a sample.
@@ -41,12 +42,12 @@ class Images:
             return np.arange(self.count)
         return np.resize(np.random.default_rng(0).permutation(self.count), count)
 
-    def batches(self, count: int | None = None, world: World = ALONE) -> Iterator[Tensor]:
+    def batches(self, count: int | None = None, world: World = ALONE, size: int = 0) -> Iterator[Tensor]:
         """This rank's share of the chosen images, as uint8, N×C×H×W."""
-        indices = self.chosen(count)
+        indices, size = self.chosen(count), size or self.size.batch
         indices = indices[world.part(len(indices))]
-        for start in range(0, len(indices), self.size.batch):
-            yield torch.from_numpy(self.take(indices[start : start + self.size.batch])).permute(0, 3, 1, 2)
+        for start in range(0, len(indices), size):
+            yield torch.from_numpy(self.take(indices[start : start + size])).permute(0, 3, 1, 2)
 
 
 def as_colour(images: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ def choose(name: str, source: Source, size: Size, channels: int, device: torch.d
         can_use_dali = source.is_files and channels < 4 and has_dali()
         return "dali" if can_use_dali and not fits_on_disk(source, size, channels) else "cache"
     if name == "dali" and not has_dali():
-        raise UserError("--loader dali needs DALI. Run: pip install 'relfast[dali]'")
+        raise UserError("--loader dali needs DALI. Run: pip install nvidia-dali-cuda130")
     if name == "dali" and channels == 4:
         raise UserError("DALI drops the alpha channel. Use --loader cache with --channels 4")
     return name

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from relfast.data import array_files, arrays, dataset, torchvision_sets
 from relfast.data.cache import Cache, stamp
-from relfast.data.containers import open_container
+from relfast.data.containers import OneFile, archive_kind, open_container
 from relfast.data.demo import Demo
 from relfast.data.file_set import Files
 from relfast.data.rules import DATA_VERSION, RULES, Rules
@@ -19,6 +19,7 @@ from relfast.data.source import Source
 from relfast.system.errors import UserError
 
 NAMES = ("demo", *torchvision_sets.SETS)
+_ARRAY_SUFFIXES = (".npy", ".npz")
 
 
 def _labelled(
@@ -72,7 +73,7 @@ def open_source(data: Any, writable: bool = True, version: int = DATA_VERSION) -
         )
     # A link's own name says what it is: its target in a store of files may have no suffix.
     path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
-    if path.is_file() and path.suffix.lower() in (".npy", ".npz"):
+    if path.is_file() and path.suffix.lower() in _ARRAY_SUFFIXES:
         cache = Cache(str(path), stamp(path.stat()), writable, version)
         return arrays.Array(str(path), arrays.load(path), partial(arrays.load, path, "labels"), cache, rules)
     if path.is_dir() and (found := torchvision_sets.on_disk(path)):
@@ -80,3 +81,12 @@ def open_source(data: Any, writable: bool = True, version: int = DATA_VERSION) -
         return _labelled(str(path), found[0], state, writable, rules)
     container = open_container(path, writable, rules)
     return array_files.ArrayFiles(container) if array_files.are_in(container) else Files(container)
+
+
+def open_photos(path: Path) -> Source:
+    """One image, or any set that is on the disk. Nothing is cached."""
+    if not path.exists():
+        raise UserError(f"{path}: no such file or folder. Give an image, or a folder of them")
+    if path.is_file() and not archive_kind(path) and path.suffix.lower() not in _ARRAY_SUFFIXES:
+        return Files(OneFile(path, Rules()))
+    return open_source(path.absolute(), writable=False)

@@ -123,8 +123,11 @@ def _decoded(source: Source, size: Size, channels: int, keep_pixels: bool) -> tu
     def original(row: int) -> tuple[bytes, Size] | None:
         return (again(row, source.encoded), Size(*sizes[row])) if plain[row] else None
 
+    def name_of(row: int) -> str:
+        return source.name_of(int(kept[row]))
+
     take = _mapped(path, (len(kept), *shape)) if path else decode
-    return Images(len(kept), size, channels, index["fingerprint"], take, original), index
+    return Images(len(kept), size, channels, index["fingerprint"], take, original, name_of), index
 
 
 def prepare(

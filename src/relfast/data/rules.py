@@ -21,6 +21,7 @@ class Rules(NamedTuple):
     finds_runs_in_archives: bool = True
     decodes_zip_names: bool = True  # Otherwise a name that is not flagged as UTF-8 is code page 437.
     reads_array_files: bool = True  # Whether a folder's .npy files can be its images.
+    reads_heic: bool = True
     most_png_metadata: int = 64 * 2**20
     reads_tones: bool = True  # Otherwise white is the type's largest value, and the tags on tone are ignored.
     checks_labels: bool = True  # Otherwise sub-folders stand in for any list that is not found.
@@ -34,6 +35,7 @@ RULES = {
         finds_runs_in_archives=False,
         decodes_zip_names=False,
         reads_array_files=False,
+        reads_heic=False,
         most_png_metadata=2**20,
         reads_tones=False,
         checks_labels=False,

@@ -104,8 +104,12 @@ class Source(ABC):
         """The file behind a `plain` item."""
         raise NotImplementedError
 
-    def describe(self, index: int) -> str:
+    def name_of(self, index: int) -> str:
         return f"image {index}"
+
+    def describe(self, index: int) -> str:
+        """Its name, as a message gives it."""
+        return self.name_of(index)
 
     def claims_image(self, index: int) -> bool:
         """Whether the user would expect this to be one."""

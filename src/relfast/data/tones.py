@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, TiffImagePlugin
 
-from relfast.data import png
+from relfast.data import heic, png
 from relfast.data.resize import eight_bit, from_pixels
 from relfast.data.source import WHITE_16, Peak
 
@@ -76,6 +76,8 @@ def _wide_values(image: Image.Image, data: bytes) -> tuple[np.ndarray, int | Non
             white = 4095
         elif image.format == "JPEG2000" and _jpeg2000_bits(data) != 16:
             white = WHITE_16  # Pillow shifts these up.
+        elif image.format == heic.FORMAT:
+            white = WHITE_16  # So does pillow-heif.
         return np.asarray(image)[..., None], white
     elif mode == "LA;16B":
         return _read_as(data, image, "RGBA").view(">u2"), None
