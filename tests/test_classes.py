@@ -53,6 +53,6 @@ def test_an_animation_shows_each_seed_in_its_own_class(monkeypatch):
     )
     sample.main(["run", "--interpolate", f"--seeds={seeds[0]},{seeds[1]}", "--device=cpu"])
     for label, frame in enumerate(frames[::30]):
-        shown = torch.from_numpy(np.array(frame)).permute(2, 0, 1)[:, 2:66:4, 2:66:4]
+        shown = torch.from_numpy(np.array(frame)).permute(2, 0, 1)[:, ::4, ::4]
         assert torch.equal(shown, generator.sample(1, seed=seeds[label])[0])
     assert len(frames) == 60

@@ -49,7 +49,7 @@ def test_an_animation_passes_through_the_chosen_seeds():
     with Image.open("loop.gif") as animation:
         assert animation.n_frames == 60
         animation.seek(30)
-        frame = torch.from_numpy(np.array(animation.convert("RGB"))).permute(2, 0, 1)[:, 2:66:4, 2:66:4]
+        frame = torch.from_numpy(np.array(animation.convert("RGB"))).permute(2, 0, 1)[:, ::4, ::4]
     assert (frame.float() - relfast.load_generator(RUN).sample(1, seed=2)[0]).abs().mean() < 4
 
 

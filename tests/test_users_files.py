@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from relfast import evaluate, export, plot, sample, train
+from relfast import evaluate, export, plot, project, sample, train
 from relfast.runs.folder import RunFolder
 from relfast.system import console
 from tests.helpers import RUN, contents, error_of, losses, start
@@ -23,7 +23,9 @@ CONFIG = RUN / "config.json"
     [
         (sample.main, ["--count=1"], ["a.png", "a.JPG"]),
         (sample.main, ["--count=1", "--nearest"], ["a.png"]),
-        (sample.main, ["--seeds=1", "--interpolate"], ["a.gif", "a.webp"]),
+        (sample.main, ["--seeds=1", "--interpolate", "--frames=2"], ["a.gif", "a.webp", "a.mp4"]),
+        (sample.main, ["--timelapse", "--frames=2"], ["a.mp4"]),
+        (project.main, ["data.npz", "--steps=1"], ["a.npy"]),
         (plot.main, [], ["a.png", "a.svg", "a.pdf"]),
         (export.main, [], ["a.onnx"]),
     ],
@@ -95,6 +97,9 @@ def test_a_path_that_is_not_utf8_serves_every_command(capsys):
     start("--steps=1", f"--data={name}.npz", out=name)
     train.main(["--out", name, "--steps=2"])
     sample.main([name, "--count=1", "--nearest"])
+    sample.main([name, "--timelapse", "--frames=1", "--out", f"{name}.mp4"])
+    shutil.copy(Path(name, "reals.png"), f"{name}.png")
+    project.main([name, f"{name}.png", "--steps=1"])
     plot.main([name])
     evaluate.main([name, "--samples=16"])
     start("--steps=1", "--init-from", name)

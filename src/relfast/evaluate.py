@@ -54,7 +54,7 @@ def _show(results: Sequence[Line]) -> None:
 
 @console.forgiving()
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = command.Parser("relfast.evaluate", __doc__)
+    parser = command.Parser("relfast.evaluate", __doc__, "RUN [flags]\n       %(prog)s REAL FAKE [flags]")
     parser.add_argument("first", metavar="RUN|REAL", help="a run; or real images, or their .npz statistics")
     parser.add_argument(
         "second", metavar="FAKE", nargs="?", help="generated images, their statistics, or a run"
@@ -65,16 +65,23 @@ def main(argv: Sequence[str] | None = None) -> None:
         help=f"some of {','.join(NAMES[1:])}, or fd:, kid:, precision: or recall: and a timm model; "
         "default: the run's own, or fid",
     )
-    parser.add_argument("--metric-weights", help="the metric's weights as a file, in place of a download")
+    parser.add_argument("--metric-weights", help="the metric's weights as a file; default: a download")
     parser.add_argument(
         "--samples", type=int, help="generated images to use; default: 50,000, or the whole set"
     )
-    parser.add_argument("--seed", type=int, default=Generated._field_defaults["seed"])
     parser.add_argument(
-        "--size", type=command.size, help="the size to compare two sets at; default: the second's"
+        "--seed",
+        type=int,
+        default=Generated._field_defaults["seed"],
+        help="for the generated images; default: %(default)s",
     )
-    parser.add_argument("--data", help="where the run's images are, if they have moved")
-    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    parser.add_argument(
+        "--size", action=command.StoreSize, help="the size to compare two sets at; default: the second's"
+    )
+    parser.add_argument(
+        "--data", help="where the run's images are, if they have moved; default: where they were"
+    )
+    command.add_device(parser)
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each metric")
     args = parser.parse_args(argv)
     evaluation.check_protocol(args.samples, args.size)

@@ -7,24 +7,42 @@ import warnings
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor, nn
 
 from relfast.cli import command, outputs
+from relfast.models import noise_paths
 from relfast.models.sampler import Sampler
 from relfast.runs import generator_file
 from relfast.system import console
 from relfast.system.atomic import replacing
 from relfast.system.errors import UserError
+from relfast.system.progress import counted
 
 _MOST_LISTED = 20
 
 
-def to_onnx(sampler: Sampler) -> bytes:
+class _Truncated(nn.Module):
+    """It takes what the generator takes."""
+
+    def __init__(self, sampler: Sampler, truncation: float) -> None:
+        super().__init__()
+        self.sampler, self.truncation = sampler, truncation
+        count = max(1, len(sampler.classes))
+        labels = counted(range(count), count, "Finding typical pictures")
+        self.typical = nn.Buffer(torch.stack([sampler.typical_noise(label) for label in labels]))
+
+    def forward(self, noise: Tensor, labels: Tensor | None = None) -> Tensor:
+        typical = self.typical if labels is None else self.typical[labels]
+        return self.sampler(noise_paths.truncated(noise, typical, self.truncation), labels)
+
+
+def to_onnx(sampler: Sampler, truncation: float = 1) -> bytes:
     # With fewer than two samples, the exporter would fix the batch size.
-    example = tuple(x for x in next(sampler.inputs(2, 0, batch=2)) if x is not None)
+    example = tuple(x for x in next(sampler.inputs(2, 0, truncation=truncation, batch=2)) if x is not None)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
-            sampler,
+            sampler if truncation == 1 else _Truncated(sampler, truncation).eval(),
             example,
             input_names=["noise", "labels"][: len(example)],
             output_names=["images"],
@@ -44,18 +62,19 @@ def to_onnx(sampler: Sampler) -> bytes:
 @console.forgiving()
 def main(argv: Sequence[str] | None = None) -> None:
     parser = command.Parser("relfast.export", __doc__)
-    parser.add_argument("run", type=command.path, help="a run's folder, or one of its generator files")
+    command.add_run(parser)
     parser.add_argument(
         "--out", type=command.path, help="default: beside the generator's file, ending in .onnx"
     )
+    command.add_truncation(parser)
     outputs.add_overwrite(parser)
     args = parser.parse_args(argv)
     sampler = generator_file.load_generator(args.run)
     out = args.out or (args.run / "generator" if args.run.is_dir() else args.run).with_suffix(".onnx")
     outputs.check(out, [".onnx"], "export", args.overwrite)
     if not importlib.util.find_spec("onnxscript"):
-        raise UserError("exporting needs onnxscript. Run: pip install 'relfast[onnx]'")
-    model = to_onnx(sampler)
+        raise UserError("exporting needs onnxscript. Run: pip install onnx onnxscript")
+    model = to_onnx(sampler, args.truncation)
     out.parent.mkdir(parents=True, exist_ok=True)
     with replacing(out) as file:
         file.write(model)

@@ -26,6 +26,7 @@ def _facts() -> dict[str, str]:
         name: _version(name)
         for name in ("relfast", "torch", "torchvision", "numpy", "pillow", "timm", "torch-fidelity")
     }
+    facts |= {"pillow-heif (HEIC)": _version("pillow-heif"), "av (MP4)": _version("av")}
     facts["DALI"] = "installed" if loaders.has_dali() else "not installed"
     facts |= {"Python": platform.python_version(), "system": platform.platform()}
     facts["torch's CUDA"] = torch.version.cuda or "none"
@@ -55,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--check", action="store_true", help="run the self-checks, and time a step beside stock PyTorch"
     )
-    parser.add_argument("--device", default="auto", help="the one to check: auto, cpu, cuda or cuda:N")
+    command.add_device(parser)
     args = parser.parse_args(argv)
     if args.check:
         # First, so that no other GPU is touched. A card's problem is among the facts.

@@ -41,7 +41,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--score", type=float, help="the score to time; default: the best that all have reached"
     )
-    parser.add_argument("--out", type=command.path, help="default: a new comparison.png")
+    parser.add_argument(
+        "--out", type=command.path, help="a .png, .svg or .pdf; default: a new comparison.png"
+    )
     outputs.add_overwrite(parser)
     args = parser.parse_args(argv)
     args.out = args.out or outputs.unused(Path("comparison.png"))

@@ -1,4 +1,4 @@
-"""Draw from a trained generator: a grid, single files, an animation, or each beside their nearest reals."""
+"""Draw with a trained generator: a grid, single files or a film."""
 
 import argparse
 import math
@@ -8,102 +8,74 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from PIL import Image
 
-from relfast.cli import command, outputs
-from relfast.models.sampler import Inputs, Sampler
-from relfast.runs import generator_file, origin, pictures
+from relfast.cli import command, outputs, sample_flags
+from relfast.cli.chosen_inputs import MOST_PICTURES, Chosen
+from relfast.models.sampler import Sampler, joined
+from relfast.runs import films, generator_file, origin, pictures, scenes
 from relfast.runs.folder import RunFolder
 from relfast.scores import nearest
 from relfast.system import console, hardware
 from relfast.system.errors import UserError
 from relfast.system.progress import counted
 
-_MOST_FILES, _MOST_TILES, _MOST_PIXELS = 1_000_000, 16_384, 2**27
-_STILL, _MOVING = (".png", ".jpg", ".jpeg"), (".gif", ".webp")
-_STOPS, _FRAMES_BETWEEN, _NEIGHBOURS = 4, 30, 5
+_MOST_TILES, _MOST_PIXELS = 16_384, 2**27
+_STILL = (".png", ".jpg", ".jpeg")
+_STOPS, _NEIGHBOURS = 4, 5
+_SECONDS_A_STOP, _SECONDS_A_GRID = 1.5, 0.4
+_SMALLEST_MP4 = 512  # Pixels a side. H.264 keeps colour at half the size, which blurs a small film.
 _SIGNATURE = outputs.signature("sample")
 
 
-def seeds(text: str) -> list[int]:
-    """ "1,5,7-9" is 1, 5, 7, 8 and 9."""
-    spans = [re.fullmatch(r"(\d+)(?:-(\d+))?", part.strip()) for part in text.split(",")]
-    bounds = [(int(span[1]), int(span[2] or span[1]) + 1) for span in spans if span]
-    if (
-        len(bounds) < len(spans)
-        or any(a >= b for a, b in bounds)
-        or sum(b - a for a, b in bounds) > _MOST_FILES
-    ):
-        raise ValueError(text)
-    return [seed for bound in bounds for seed in range(*bound)]
+def _output(args: argparse.Namespace, name: str, suffixes: Sequence[str]) -> Path:
+    out = command.path(args.out) if args.out else outputs.unused_in_run(args.run, name + suffixes[0])
+    outputs.check(out, suffixes, "sample", args.overwrite)
+    return out
 
 
-def _inputs(sampler: Sampler, args: argparse.Namespace, count: int) -> Iterator[Inputs]:
-    for seed, each in [(seed, 1) for seed in args.seeds] if args.seeds else [(args.seed, count)]:
-        yield from sampler.inputs(each, seed, args.label, args.truncation)
+def _most_tiles(sampler: Sampler, scale: float | None) -> int:
+    films.check_size(tile := pictures.scaled(sampler.architecture.size, max(1, scale or 1)))
+    return min(_MOST_TILES, _MOST_PIXELS // (tile.width * tile.height))
 
 
-def _joined(inputs: Iterator[Inputs]) -> Inputs:
-    noise, labels = zip(*inputs, strict=True)
-    return torch.cat(noise), None if labels[0] is None else torch.cat(labels)
+def _save_sheet(out: Path, sheet: Image.Image) -> None:
+    out.parent.mkdir(parents=True, exist_ok=True)
+    pictures.save(out, sheet, _SIGNATURE)
+    print(f"Pictures: {out}")
 
 
-def _drawn(sampler: Sampler, noise: Tensor, labels: Tensor | None) -> Tensor:
-    batch = sampler.architecture.size.batch
-    parts = (slice(start, start + batch) for start in range(0, len(noise), batch))
-    return torch.cat(
-        [sampler.draw(noise[part], None if labels is None else labels[part]).cpu() for part in parts]
-    )
-
-
-def _captions(sampler: Sampler, args: argparse.Namespace, labels: Tensor | None) -> list[str]:
-    columns = [[f"seed {seed}" for seed in args.seeds]] if args.seeds else []
+def _grid(sampler: Sampler, chosen: Chosen, args: argparse.Namespace) -> None:
+    out, size = _output(args, "grid", _STILL), sampler.architecture.size
+    most = min(_most_tiles(sampler, args.scale), pictures.most_tiles(out.suffix, size, scale=args.scale))
+    noise, labels = joined(chosen.inputs(chosen.count(64, most, out)))
+    columns = [chosen.names] if chosen.names else []
     if labels is not None:
         columns.append([pictures.class_caption(list(sampler.classes), label) for label in labels.tolist()])
-    return [", ".join(words) for words in zip(*columns, strict=True)]
+    captions = [", ".join(words) for words in zip(*columns, strict=True)]
+    _save_sheet(out, pictures.grid(sampler.draw(noise, labels), captions=captions, scale=args.scale))
 
 
-def _grid(sampler: Sampler, args: argparse.Namespace, count: int, out: Path) -> None:
-    noise, labels = _joined(_inputs(sampler, args, count))
-    sheet = pictures.grid(_drawn(sampler, noise, labels), captions=_captions(sampler, args, labels))
-    pictures.save(out, sheet, _SIGNATURE)
-
-
-def _files(sampler: Sampler, args: argparse.Namespace, count: int, out: Path) -> None:
-    names = [f"seed{seed}.png" for seed in args.seeds or ()] or [
-        f"seed{args.seed}-{i:06}.png" for i in range(count)
-    ]
+def _files(sampler: Sampler, chosen: Chosen, args: argparse.Namespace) -> None:
+    out = command.path(args.out)
+    if args.scale:
+        raise UserError("single files keep the generator's own size, so a folder as --out takes no --scale")
+    count = chosen.count(64, MOST_PICTURES, out)
+    names = [f"{stem}.png" for stem in chosen.file_stems(count)]
     if not args.overwrite and (taken := next((name for name in names if os.path.lexists(out / name)), None)):
         raise UserError(f"{out / taken} exists. Choose another --out or --seed, or add --overwrite")
-    images = (image for inputs in _inputs(sampler, args, count) for image in sampler.draw(*inputs))
+    images = (image for inputs in chosen.inputs(count) for image in sampler.draw(*inputs))
     for name, image in counted(zip(names, images, strict=True), count, "Drawing"):
-        out.mkdir(exist_ok=True)
+        out.mkdir(parents=True, exist_ok=True)
         pictures.single(image).save(out / name, compress_level=1)
+    print(f"Pictures: {out}")
 
 
-def _animation(sampler: Sampler, args: argparse.Namespace, count: int, out: Path) -> None:
-    """Each tile goes round through several samples. Chosen seeds are the stops of a single tile."""
-    noise, labels = _joined(_inputs(sampler, args, count * _STOPS))
-    tiles = 1 if args.seeds else count
-    stops, classes = noise.unflatten(0, (-1, tiles)), None
-    if labels is not None:
-        # A tile keeps its class, but a chosen seed is drawn in the class that it has everywhere else.
-        labels = labels if args.seeds else labels[:tiles].repeat(_STOPS)
-        classes = F.one_hot(labels, len(sampler.classes)).unflatten(0, (-1, tiles)).float()
-    frames = []
-    for start in range(len(stops)):
-        end = (start + 1) % len(stops)
-        for angle in (frame * math.pi / 2 / _FRAMES_BETWEEN for frame in range(_FRAMES_BETWEEN)):
-            # On an arc: halfway along a straight line, the noise would be too small to be typical.
-            between = stops[start] * math.cos(angle) + stops[end] * math.sin(angle)
-            blend = None if classes is None else classes[start].lerp(classes[end], math.sin(angle) ** 2)
-            frames.append(pictures.grid(_drawn(sampler, between, blend)))
-    pictures.save_animation(out, frames, _SIGNATURE)
-
-
-def _beside_nearest(sampler: Sampler, args: argparse.Namespace, count: int, out: Path) -> None:
-    samples = _drawn(sampler, *_joined(_inputs(sampler, args, count)))
+def _beside_nearest(sampler: Sampler, chosen: Chosen, args: argparse.Namespace) -> None:
+    out, columns = _output(args, "nearest", _STILL), 1 + _NEIGHBOURS
+    fitting = pictures.most_tiles(out.suffix, sampler.architecture.size, columns, args.scale)
+    count = chosen.count(8, max(1, min(_most_tiles(sampler, args.scale), fitting) // columns), out)
+    samples = sampler.draw(*joined(chosen.inputs(count))).cpu()
     folder, record = RunFolder.existing(args.run)
     images = origin.training_images(folder, record, args.data)
     distances, positions = nearest.neighbours(
@@ -122,29 +94,50 @@ def _beside_nearest(sampler: Sampler, args: argparse.Namespace, count: int, out:
         "Distances are in grey levels. Near 0, the generator has copied the image."
     )
     tiles = torch.cat([samples[:, None], reals], 1)
-    pictures.save(out, pictures.grid(tiles.flatten(0, 1), tiles.shape[1], captions, title), _SIGNATURE)
+    _save_sheet(out, pictures.grid(tiles.flatten(0, 1), tiles.shape[1], captions, title, args.scale))
 
 
-def _parser() -> command.Parser:
-    parser = command.Parser("relfast.sample", __doc__)
-    parser.add_argument("run", type=command.path, help="a run's folder, or one of its generator files")
-    parser.add_argument(
-        "--count", type=int, help="how many pictures; default: 64, or 8 or 9 in the two modes below"
-    )
-    parser.add_argument("--seed", type=int, default=0, help="default: 0, as in the run's own grids")
-    parser.add_argument(
-        "--seeds", type=seeds, help="such as 1,5,7-9: the first picture of each, in place of --count"
-    )
-    parser.add_argument("--truncation", type=float, default=1.0, help="below 1: more typical, less varied")
-    parser.add_argument("--class", dest="label", metavar="CLASS", help="a class's name or number")
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--interpolate", action="store_true", help="an animation, as .gif or .webp")
-    mode.add_argument("--nearest", action="store_true", help="each beside its nearest training images")
-    parser.add_argument("--out", help="a picture's file, or a folder for single files; default: in the run")
-    outputs.add_overwrite(parser)
-    parser.add_argument("--data", help="for --nearest: where the run's images are, if they have moved")
-    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    return parser
+def _timing(args: argparse.Namespace, out: Path, seconds: float) -> tuple[int, float]:
+    """The number of frames, and their rate. `seconds` is the film's length unless --frames is given."""
+    rate = films.usual_rate(out) if args.fps is None else args.fps
+    films.check_rate(out, rate)
+    return args.frames or max(1, round(seconds * rate)), rate
+
+
+def _save_film(out: Path, frames: Iterator[Image.Image], count: int, rate: float) -> None:
+    size = films.save(out, frames, count, rate, _SIGNATURE)
+    print(f"Film: {out} ({count:,} frames of {size}, {count / rate:,.1f} s)")
+
+
+def _interpolation(sampler: Sampler, chosen: Chosen, args: argparse.Namespace) -> None:
+    """Each tile goes round through several samples. Chosen seeds or noises are the stops of a single tile."""
+    out, scale = _output(args, "interpolation", films.SUFFIXES), args.scale
+    most = _most_tiles(sampler, scale)
+    if chosen.names:
+        tiles, stops = 1, chosen.count(0, _MOST_TILES, out)
+    else:
+        tiles, stops = chosen.count(9, most, out), _STOPS
+    frames, rate = _timing(args, out, stops * _SECONDS_A_STOP)
+    if scale is None and films.is_mp4(out):
+        scale = math.ceil(_SMALLEST_MP4 / math.ceil(math.sqrt(tiles)) / max(sampler.architecture.size))
+
+    noise, labels = joined(chosen.inputs(tiles * stops, truncated=False))
+    if labels is not None and not chosen.names:
+        labels = labels[:tiles].repeat(stops)  # A tile keeps its class.
+    noise = sampler.truncate(noise, args.truncation, labels).unflatten(0, (stops, tiles))
+    labels = None if labels is None else labels.view(stops, tiles)
+    _save_film(out, scenes.interpolation(sampler, noise, labels, frames, scale), frames, rate)
+
+
+def _timelapse(args: argparse.Namespace) -> None:
+    folder = RunFolder.existing(args.run)[0]
+    if not (grids := folder.grids()):
+        raise UserError(f"{folder.samples} has no grids to make a film of. A run draws them as it trains")
+    out = _output(args, "timelapse", films.SUFFIXES)
+    frames, rate = _timing(args, out, (len(grids) - 1 + scenes.LAST_GRID_TURNS) * _SECONDS_A_GRID)
+    size = scenes.timelapse_size(grids, args.scale or 1)
+    films.check_size(size)
+    _save_film(out, scenes.timelapse(grids, frames, size), frames, rate)
 
 
 def _names_folder(out: str) -> bool:
@@ -156,34 +149,17 @@ def _names_folder(out: str) -> bool:
 
 @console.forgiving()
 def main(argv: Sequence[str] | None = None) -> None:
-    args = _parser().parse_args(argv)
-    if args.seeds and args.count is not None:
-        raise UserError("--seeds gives one picture for each seed, so it takes no --count")
+    args = sample_flags.parse(argv, __doc__)
+    if args.timelapse:
+        return _timelapse(args)
     sampler = generator_file.load_generator(args.run, str(hardware.choose_device(args.device, or_cpu=True)))
-    name, draw, usual, tiles_each, suffixes = "grid", _grid, 64, 1, _STILL
     if args.interpolate:
-        tiles_each = _FRAMES_BETWEEN * (1 if args.seeds else _STOPS)
-        name, draw, usual, suffixes = "interpolation", _animation, 9, _MOVING  # type: ignore[assignment]
+        draw = _interpolation
     elif args.nearest:
-        name, draw, usual, tiles_each = "nearest", _beside_nearest, 8, 1 + _NEIGHBOURS
-    size = sampler.architecture.size
-    most = max(1, min(_MOST_TILES, _MOST_PIXELS // (size.width * size.height)) // tiles_each)
-    count = len(args.seeds) if args.seeds else min(usual, most) if args.count is None else args.count
-
-    folder = args.run if args.run.is_dir() else args.run.parent
-    out = command.path(args.out) if args.out else outputs.unused(folder / f"{name}{suffixes[0]}")
-    if draw is _grid and args.out and _names_folder(args.out):
-        draw, most = _files, _MOST_FILES
+        draw = _beside_nearest
     else:
-        outputs.check(out, suffixes, "sample", args.overwrite)
-        columns = tiles_each if args.nearest else 0
-        most = min(most, pictures.most_tiles(out.suffix, size, columns) // max(columns, 1))
-    if not 1 <= count <= most:
-        what = "the number of --seeds" if args.seeds else "--count"
-        raise UserError(f"{what} must be from 1 to {most:,} for {out.name} at {size}, not {count}")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    draw(sampler, args, count, out)
-    print(f"Pictures: {out}")
+        draw = _files if args.out and _names_folder(args.out) else _grid
+    draw(sampler, Chosen(sampler, args), args)
 
 
 if __name__ == "__main__":

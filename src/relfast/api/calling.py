@@ -19,16 +19,9 @@ _FIELDS = {field.name: field for field in dataclasses.fields(Config) if field.me
 _KEYWORDS = {fields.flag(name): name for name in [*_FIELDS, "out", "dry_run", "samples"]}
 
 
-def size(value: object) -> Size:
-    try:
-        return Size.parse("x".join(map(str, value)) if isinstance(value, tuple | list) else str(value))
-    except ValueError:
-        raise UserError(f"size must be like 128 or (width, height), not {value!r}") from None
-
-
 def _setting(field: dataclasses.Field[Any], value: object) -> object:
     if fields.value_type(field) is Size:
-        return size(value)
+        return Size.parse(value)
     if isinstance(value, bool):
         return ("on" if value else "off") if "on" in fields.choices(field) else value
     if isinstance(value, numbers.Real):  # NumPy's own numbers would not go into JSON.

@@ -45,7 +45,7 @@ def score(
     metric_weights: str | os.PathLike[str] | None = None,
     device: str | torch.device = "auto",
 ) -> float:
-    """One score of a set of generated images against a real one, as `python -m relfast.evaluate` takes it.
+    """One score of a set of generated images against a real one, as `relfast evaluate` takes it.
 
     Args:
         real, fake: Each is a tensor or array, a Dataset, a generator, or a path to images, statistics
@@ -58,7 +58,7 @@ def score(
     """
     with calling.as_a_guest():
         chosen = hardware.choose_device(str(device), or_cpu=True)
-        wanted = None if size is None else calling.size(size)
+        wanted = None if size is None else Size.parse(size)
         evaluation.check_protocol(samples, wanted)
         with hardware.prepared(chosen), seeding.preserved(chosen):
             weights = None if metric_weights is None else os.fspath(metric_weights)

@@ -3,6 +3,7 @@
 import contextlib
 import fnmatch
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,6 +28,7 @@ class RunFolder:
         self.metrics, self.tensorboard = path / "metrics.jsonl", path / "tensorboard"
         self.generator, self.best = path / generator_file.LATEST, path / generator_file.BEST
         self.samples, self.reals, self.curves = path / "samples", path / "reals.png", path / "curves.png"
+        self.latest = path / "latest.png"
 
     @classmethod
     def existing(cls, path: Path) -> tuple["RunFolder", Record]:
@@ -38,6 +40,12 @@ class RunFolder:
 
     def grid(self, step: int) -> Path:
         return self.samples / f"{step:07}.png"
+
+    def grids(self) -> dict[int, Path]:
+        """Those that have been drawn, in the order of their steps."""
+        names = (path.name for path in self.samples.glob("*.png"))
+        steps = sorted(int(name[:-4]) for name in names if re.fullmatch(r"[0-9]{7,}\.png", name))
+        return {step: self.grid(step) for step in steps}
 
     @classmethod
     def create_under(cls, parent: Path, name: str) -> "RunFolder":

@@ -87,8 +87,4 @@ def to_json(settings: Any, cls: Any = None) -> dict[str, Any]:
 
 
 def from_json(cls: type[T], values: Mapping[str, Any]) -> T:
-    try:
-        size = Size.parse(str(values["size"]))
-    except ValueError:
-        raise UserError(f"--size must be like 128 or 128x96, not {values['size']!r}") from None
-    return cls(**{**values, "size": size})
+    return cls(**{**values, "size": Size.parse(str(values["size"]))})

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from relfast.system.errors import UserError
+
 SMALLEST, LARGEST = 16, 1024
 MOST_CLASSES = 10_000
 
@@ -19,6 +21,11 @@ class Size(NamedTuple):
         return max(1, 2**17 // (self.width * self.height))
 
     @classmethod
-    def parse(cls, text: str) -> "Size":
+    def parse(cls, value: object) -> "Size":
+        """From 128, "128x96" or (128, 96)."""
+        text = "x".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
         width, _, height = text.lower().partition("x")
-        return cls(int(width), int(height or width))
+        try:
+            return cls(int(width), int(height or width))
+        except ValueError:
+            raise UserError(f"--size must be like 128 or 128x96 (width by height), not {value!r}") from None

@@ -1,0 +1,141 @@
+"""Find the noise that makes a generator draw its nearest picture to each of your photos."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from relfast.cli import command, noise_file, outputs
+from relfast.data.images import Images, as_colour
+from relfast.data.opening import open_photos
+from relfast.data.prepare import prepare
+from relfast.models import projection
+from relfast.models.sampler import Inputs, Sampler, joined
+from relfast.runs import generator_file, pictures
+from relfast.system import console, hardware
+from relfast.system.errors import UserError
+from relfast.system.progress import counted
+
+_MOST_PHOTOS, _MOST_STEPS = 10_000, 100_000
+_MOST_SHOWN, _MOST_SHOWN_PIXELS = 128, 2**25
+_SIGNATURE = outputs.signature("project")
+
+
+def _parser() -> command.Parser:
+    parser = command.Parser("relfast.project", __doc__, "RUN PHOTO [PHOTO ...] [--out FILE.npy] [flags]")
+    command.add_run(parser)
+    parser.add_argument(
+        "photos",
+        metavar="PHOTO",
+        nargs="+",
+        type=command.path,
+        help="an image, or a folder or archive of them",
+    )
+    parser.add_argument(
+        "--out",
+        metavar="FILE.npy",
+        type=command.path,
+        help="for `relfast sample --noise`; a sheet of the matches goes beside it; default: in the run",
+    )
+    parser.add_argument(
+        "--steps",
+        metavar="N",
+        type=int,
+        default=projection.STEPS,
+        help="for each photo; default: %(default)s",
+    )
+    parser.add_argument(
+        "--class", dest="label", metavar="CLASS", help="a class's name or number; default: the nearest one"
+    )
+    outputs.add_overwrite(parser)
+    command.add_device(parser)
+    return parser
+
+
+def _read(paths: Sequence[Path], sampler: Sampler) -> list[Images]:
+    """Cropped and resized as a run's images are."""
+    sources = list(map(open_photos, paths))
+    if (count := sum(source.count for source in sources)) > _MOST_PHOTOS:
+        raise UserError(f"there are {count:,} photos, and the most is {_MOST_PHOTOS:,}. Give fewer at a time")
+    sets = []
+    for path, source in zip(paths, sources, strict=True):
+        images, report = prepare(source, sampler.architecture.size, sampler.architecture.channels)
+        for line in report:
+            command.note(f"{path}: {line}")
+        sets.append(images)
+    return sets
+
+
+def _distances(photos: Tensor, matches: Tensor) -> list[float]:
+    """The root mean square of the difference, in grey levels."""
+    return (as_colour(photos).float() - as_colour(matches)).square().mean((1, 2, 3)).sqrt().tolist()
+
+
+class _Findings:
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler, size = sampler, sampler.architecture.size
+        self._most_shown = min(_MOST_SHOWN, _MOST_SHOWN_PIXELS // (size.width * size.height))
+        self.inputs: list[Inputs] = []
+        self.distances: list[float] = []
+        self._pairs: list[Tensor] = []
+
+    def add(self, photos: Tensor, inputs: Inputs) -> None:
+        matches = self._sampler.draw(*inputs).cpu()
+        self.inputs.append(inputs)
+        self.distances += _distances(photos, matches)
+        self._pairs += list(torch.stack([photos, matches], 1)[: self._most_shown - len(self._pairs)])
+
+    def save_sheet(self, path: Path, names: Sequence[str]) -> None:
+        shown, captions = len(self._pairs), []
+        for row in range(shown):
+            name = names[row].rpartition("/")[2]
+            captions += [
+                name if pictures.can_show(name) else "photo",
+                f"row {row}, {self.distances[row]:.0f} away",
+            ]
+        title = "Each photo (left) beside its match.\nDistances are in grey levels."
+        if shown < len(names):
+            title += f" These are the first {shown} of {len(names):,}."
+        columns = 2 * math.ceil(math.sqrt(shown / 2))
+        pictures.save(path, pictures.grid(torch.cat(self._pairs), columns, captions, title), _SIGNATURE)
+
+
+@console.forgiving()
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    if not 1 <= args.steps <= _MOST_STEPS:
+        raise UserError(f"--steps must be from 1 to {_MOST_STEPS:,}, not {args.steps}")
+    sampler = generator_file.load_generator(args.run, str(hardware.choose_device(args.device, or_cpu=True)))
+    out = args.out or outputs.unused_in_run(args.run, "found.npy")
+    sheet = out.with_name(f"{out.stem}-matches.png")
+    outputs.check(out, [".npy"], "project", args.overwrite)
+    outputs.check(sheet, [".png"], "project", args.overwrite)
+    sets = _read(args.photos, sampler)
+    projector, found = projection.Projector(sampler, args.label, args.steps), _Findings(sampler)
+    out.parent.mkdir(parents=True, exist_ok=True)
+
+    def steps() -> Iterator[int]:
+        for images in sets:
+            for photos in images.batches(size=projector.batch):
+                for inputs in projector.search(photos):  # noqa: B007 - The last is the result.
+                    yield len(photos)
+                found.add(photos, inputs)
+
+    names = [images.name(row) for images in sets for row in range(images.count)]
+    for _ in counted(steps(), len(names) * args.steps, "Searching", length=int):
+        pass
+    noise, labels = joined(found.inputs)
+    noise_file.save(out, (noise, labels), _SIGNATURE)
+    found.save_sheet(sheet, names)
+    classes = list(sampler.classes)
+    for row, (name, distance) in enumerate(zip(names, found.distances, strict=True)):
+        in_class = "" if labels is None else f", in the class {classes[labels[row]]!r}"
+        print(f"Row {row}: {name!r} is {distance:.1f} grey levels from its match{in_class}")
+    print(f"Noise:    {out}")
+    print(f"Pictures: {sheet}")
+
+
+if __name__ == "__main__":
+    command.run(main)
