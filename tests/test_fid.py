@@ -81,7 +81,7 @@ def test_the_last_score_and_any_that_meets_the_target_use_the_full_protocol(
 
 def test_a_short_run_leaves_the_full_protocol_for_evaluate(weights, data, capsys):
     start("--metric=fid", "--metric-weights", weights, "--eval-samples=2", "--steps=1")
-    assert "not taken. Run: python -m relfast.evaluate" in capsys.readouterr().out
+    assert "not taken. Run: relfast evaluate" in capsys.readouterr().out
     assert RunFolder(RUN).read().config.full_score == "off"
     line = evaluated(capsys, RUN, "--samples=3")["fid"]
     assert (line["samples"], line["reals"], line["size"]) == (3, 30, "16x16")

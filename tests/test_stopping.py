@@ -146,16 +146,16 @@ def test_a_closed_terminal_saves_the_run_and_the_shells_earlier_time_is_not_coun
         ["sh", "-c", 'sleep 1; touch begun; exec "$@"', "sh", *command], stdout=theirs, stderr=theirs
     )
     os.close(theirs)
-    while process.poll() is None and not (RUN / "samples/0000001.png").exists():
+    while process.poll() is None and not (RUN / "best.safetensors").exists():
         os.read(ours, 2**16)
+    scored = (RUN / "best.safetensors").stat().st_mtime
     os.close(ours)
     time.sleep(0.2)
     process.send_signal(signal.SIGHUP)
     assert process.wait() == 128 + signal.SIGHUP
     first, *_, last = log.read(RUN / "metrics.jsonl")
     assert saved_step() == last["step"] > 1
-    drawn, begun = (Path(name).stat().st_mtime for name in ("run/samples/0000001.png", "begun"))
-    assert first["wall_seconds"] < drawn - begun + 0.05
+    assert first["wall_seconds"] < scored - Path("begun").stat().st_mtime + 0.05
 
 
 def test_a_run_trains_in_a_thread():

@@ -35,7 +35,7 @@ def test_a_run_writes_its_folder_and_says_where_the_pictures_are(capsys):
     )
     run = Path("runs/demo-rasgan-gp-1")
     names = {str(path.relative_to(run)) for path in contents(run)}
-    assert names == {"config.json", "metrics.jsonl", "reals.png", "curves.png"} | {
+    assert names == {"config.json", "metrics.jsonl", "reals.png", "curves.png", "latest.png"} | {
         *(f"{name}.safetensors" for name in ("generator", "best", "checkpoints/0000006")),
         *(f"samples/000000{step}.png" for step in (1, 4, 6)),
     }
@@ -53,7 +53,8 @@ def test_a_run_writes_its_folder_and_says_where_the_pictures_are(capsys):
     config = json.loads((run / "config.json").read_text())
     assert (config["loss"], config["format_version"]) == ("rasgan-gp", 2)
     assert "auto" not in config.values()
-    assert f"Pictures: {run}/samples/0000006.png" in capsys.readouterr().out
+    assert (run / "latest.png").read_bytes() == (run / "samples/0000006.png").read_bytes()
+    assert f"Pictures: {run}/latest.png" in capsys.readouterr().out
 
 
 def test_the_default_recipe_learns_the_demo_set():
@@ -140,7 +141,7 @@ def test_only_a_long_run_is_compiled(capsys, limit, choice):
         ("--beta2 1", "at most"),
         ("--size 100", "nearest is 96x96"),
         ("--size 0", "nearest is 16x16"),
-        ("--size big", "invalid size"),
+        ("--size big", "--size must be like 128"),
         ("--channels 2", "1, 3 or 4"),
         ("--precision fp8", "unknown --precision"),
         ("--device cuda:99", "GPUs"),

@@ -4,9 +4,8 @@ import json
 import time
 from collections.abc import Sequence
 
-from relfast.cli import command
+from relfast.cli import command, train_flags
 from relfast.losses.names import CustomLoss
-from relfast.recipes.config import Config
 from relfast.recipes.own import Own
 from relfast.runs import plan, report, session
 from relfast.runs.folder import RunFolder
@@ -23,19 +22,13 @@ def main(argv: Sequence[str] | None = None, custom_loss: CustomLoss | None = Non
     that the command has already spent.
     """
     started = time.monotonic() - age
-    parser = command.Parser("relfast.train", __doc__)
-    parser.add_argument("--out", type=command.path, help="the run's folder; default: a new one under runs/")
-    parser.add_argument(
-        "--dry-run", action="store_true", help="check the data, print the settings, write nothing"
-    )
-    parser.add_settings(Config)
-    flags = vars(parser.parse_args(argv))
+    flags = vars(train_flags.parser(__doc__).parse_args(argv))
     out, dry_run = flags.pop("out"), flags.pop("dry_run")
     folder = RunFolder(out) if out else None
     with world.join() as ranks:
         planned = plan.make(flags, folder, ranks, dry_run, Own(loss=custom_loss))
         if dry_run:
-            command.note(report.data(planned, flags, planned.report))
+            command.note(report.preview(planned, flags, folder, ranks.size))
             print(json.dumps(report.settings(planned, ranks.size), indent=2))
             return 0
         run = session.train(planned, flags, folder, ranks, started)

@@ -55,7 +55,7 @@ def fit(
     dry_run: bool = False,
     **settings: Any,
 ) -> Run:
-    """Train a GAN, or continue the run in `out`. Every flag of `python -m relfast.train` is a keyword.
+    """Train a GAN, or continue the run in `out`. Every flag of `relfast train` is a keyword.
 
     Args:
         data: A path, a tensor or array, or a map-style Dataset of images or of tuples that start with one.
@@ -89,7 +89,7 @@ def fit(
             borrowed.enter_context(_borrowed(module))
         planned = plan.make(flags, folder, ranks, dry_run, own)
         if dry_run:
-            print(report.data(planned, flags, planned.report))
+            print(report.preview(planned, flags, folder, ranks.size))
             return Run.unstarted(planned.config, folder)
         with seeding.preserved(torch.device(planned.config.device)):
             run = session.train(planned, flags, folder, ranks, started, callback=callback, from_fit=True)

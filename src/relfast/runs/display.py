@@ -11,6 +11,7 @@ from relfast.runs import notebook
 from relfast.system.progress import SECONDS_BETWEEN_LINES
 
 _SECONDS_BEFORE_ESTIMATE, _SECONDS_IN_A_NOTEBOOK = 2, 0.5
+_LONG_RUN = 3600
 
 
 def duration(seconds: float) -> str:
@@ -21,12 +22,21 @@ def duration(seconds: float) -> str:
     )
 
 
+def how_to_shorten(config: Config, seconds_left: float, is_new: bool) -> str | None:
+    """For a run of hours, unless its time was asked for."""
+    if seconds_left < _LONG_RUN or config.max_seconds:
+        return None
+    if not is_new:
+        return "That is a long time. Ctrl-C stops the run with a save."
+    return "That is a long time. For a run of 20 minutes, start again with --max-seconds 1200."
+
+
 class Display:
     def __init__(self, config: Config, images_per_step: int, step: int, seconds: float) -> None:
         """`step` and `seconds` are what the run has behind it."""
         self._config, self._images_per_step = config, images_per_step
         self._start = step, seconds
-        self._score = ""
+        self._last_score = ""
         self._estimated = False
         self._last_line = time.monotonic()
         console = Console()
@@ -58,20 +68,25 @@ class Display:
         left = max(
             0, min((steps - step) / rate if steps else float("inf"), (limit or float("inf")) - seconds)
         )
-        if score is not None:
-            self._score = f"  {self._config.metric} {score:.1f}"
+        new_score = "" if score is None else f"  {self._config.metric} {score:.1f}"
+        if new_score:
+            self._last_score = f"{new_score} at step {step:,}"
         # The first steps are slow, and would give a wild estimate.
         settled = elapsed >= _SECONDS_BEFORE_ESTIMATE
         speed = f"  {rate * self._images_per_step:,.0f} images/s  {duration(left)} left" if settled else ""
-        text = f"step {step:,}" + (f"/{steps:,}" if steps else "") + speed + self._score
+        text = f"step {step:,}" + (f"/{steps:,}" if steps else "") + speed
         if settled and not self._estimated:
             self._estimated = True
-            print(f"This will take about {duration(left)} of training.", flush=True)
+            print(f"At this speed, the training will take {duration(left)} more.", flush=True)
+            if advice := how_to_shorten(self._config, left, is_new=self._start[0] == 0):
+                print(advice, flush=True)
         if self._on_terminal:
-            self._bar.update(self._task, completed=seconds / (seconds + left), description=text)
+            self._bar.update(
+                self._task, completed=seconds / (seconds + left), description=text + self._last_score
+            )
         elif score is not None or time.monotonic() - self._last_line > self._interval:
             self._last_line = time.monotonic()
             if self._slot:
-                self._slot.show(text)
+                self._slot.show(text + self._last_score)
             else:
-                print(text, flush=True)
+                print(text + new_score, flush=True)

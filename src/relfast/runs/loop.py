@@ -1,4 +1,4 @@
-"""Takes steps until a limit or a signal, and decides when to log, score and save."""
+"""Takes steps until a limit or a signal, and decides when to log, score, draw and save."""
 
 import contextlib
 import math
@@ -12,6 +12,7 @@ from relfast.recipes.config import Config
 from relfast.runs.checkpoints import Progress
 from relfast.runs.display import Display
 from relfast.runs.log import Line
+from relfast.runs.picture_clock import PictureClock
 from relfast.runs.recorder import Recorder
 from relfast.runs.scoring import Scorer
 from relfast.runs.signals import Interrupted, StopSignals
@@ -37,12 +38,14 @@ class Loop:
         """`started` is when this process began its work, by `time.monotonic`."""
         self._config, self._step, self._progress = config, step, progress
         self._scorer, self._recorder = scorer, recorder
-        self._wall_origin = started - progress.wall_seconds
         self._saved, self._overdue, self._signal = time.monotonic(), False, 0
         self._signals, self._is_called_off = StopSignals(), False
         lines = recorder.log.all.recent if recorder else ()
         self._last_line: Line = step.world.from_first(lambda: lines[-1] if lines else {})
         self._score = self._last_line.get("score")
+        # A step is saved before it is scored, so its line has the later time.
+        self._wall_origin = started - max(progress.wall_seconds, self._last_line.get("wall_seconds", 0))
+        self._pictures, self._is_time_to_draw = PictureClock(progress.train_seconds), False
 
     def _at_limit(self) -> bool:
         config, progress = self._config, self._progress
@@ -74,18 +77,23 @@ class Loop:
             "The last save is untouched. Start a new run with lower learning rates"
         )
 
+    def _is_checkpoint(self) -> bool:
+        every = self._config.checkpoint_every
+        return every is not None and self._progress.step % every == 0
+
     def _due(self) -> tuple[bool, bool, bool]:
         """Whether this step is to be logged, scored and saved."""
         config, done = self._config, self._progress.step
         scored = done == 1 or done % config.eval_every == 0 or self._at_limit()
-        asked = config.checkpoint_every is not None and done % config.checkpoint_every == 0
-        return scored or done % config.log_every == 0, scored, self._overdue or asked
+        return scored or done % config.log_every == 0, scored, self._overdue or self._is_checkpoint()
 
     def _agree(self, seconds: float) -> None:
         """Clocks and signals differ from rank to rank."""
         overdue = time.monotonic() - self._saved > _SECONDS_BETWEEN_SAVES
-        seconds, late, received = self._step.world.most(seconds, overdue, self._signals.first)
-        self._progress.train_seconds, self._overdue, self._signal = seconds, bool(late), int(received)
+        to_draw = self._recorder is not None and self._pictures.is_due(seconds)
+        seconds, late, draws, received = self._step.world.most(seconds, overdue, to_draw, self._signals.first)
+        self._progress.train_seconds, self._signal = seconds, int(received)
+        self._overdue, self._is_time_to_draw = bool(late), bool(draws)
 
     def _train(self, take_step: Callable[[int], None], display: Display) -> None:
         """Take steps until there is something else to do."""
@@ -104,7 +112,7 @@ class Loop:
                 self._agree(time.perf_counter() - origin)
                 if device.type == "cpu" and not self._signal:  # A GPU is still behind the host here.
                     display.update(progress.step, progress.train_seconds)
-            if self._signal or any(self._due()):
+            if self._signal or self._is_time_to_draw or any(self._due()):
                 break
         torch.get_device_module(device).synchronize()
         self._agree(time.perf_counter() - origin)
@@ -123,11 +131,13 @@ class Loop:
         return None
 
     def _record(self) -> None:
-        """Save, score and log this step, as far as each is due."""
+        """Save, draw, score and log this step, as far as each is due."""
         done, recorder, last = self._progress.step, self._recorder, self._at_limit()
         logged, scored, saved = self._due()
         if saved or last:
             self._save()
+        if recorder and (scored or self._is_checkpoint()):
+            recorder.draw_grid(done)  # First, as a score can take minutes.
         score = self._unless_signalled(lambda: self._scorer.score(done, last)) if scored else None
         if scored and score is None:
             self._signal = self._signals.first
@@ -135,12 +145,17 @@ class Loop:
         self._score = score["score"] if score else None
         if recorder and logged:
             recorder.write_line(self._stamped(), score)
-        if logged:
-            self._is_called_off = bool(*self._step.world.most(bool(recorder and not recorder.may_go_on)))
         if recorder and saved:
             recorder.replace_noise(done)
-        if recorder and (saved or scored) and not (self.finished() or self._is_called_off):
-            recorder.draw(done)
+        if recorder and recorder.may_go_on and not self.finished():
+            if self._is_time_to_draw:
+                start = time.monotonic()
+                recorder.draw(done)
+                self._pictures.note_drawn(self._progress.train_seconds, took=time.monotonic() - start)
+            elif scored and done > 1:
+                recorder.refresh_curves()
+        # The other ranks wait here, where their time does not count as training.
+        self._is_called_off = bool(*self._step.world.most(bool(recorder and not recorder.may_go_on)))
 
     def _record_or_save(self) -> None:
         try:

@@ -1,6 +1,7 @@
 """Everything that a run writes as it goes: the log, pictures and saves. Only the first rank has one."""
 
 import contextlib
+import copy
 import math
 import time
 from collections.abc import Callable
@@ -42,6 +43,7 @@ class Recorder:
         self._config, self._folder, self._step, self._sampler = config, folder, step, sampler
         self.log, self._adviser = Log(folder.metrics, done), Adviser(config)
         self._curves_drawn, self._best, self._best_is_noise = time.monotonic(), math.inf, False
+        self._grid_step = self._saved_step = -1
         # It may come from steps after the last save. A damaged one is replaced at the next score.
         with contextlib.suppress(FileNotFoundError, tensor_file.DamagedError):
             self._note_best(tensor_file.load_tensors(folder.best)[1])
@@ -82,7 +84,7 @@ class Recorder:
         sampler = self._sampler(done)
         if not self._names:
             return sampler.sample(self._grid, _GRID_SEED), []
-        noise = torch.cat([noise for noise, _ in sampler.inputs(self._grid, _GRID_SEED)])
+        noise = sampler.noise(self._grid, _GRID_SEED)
         labels = torch.arange(self._grid, device=noise.device) * len(self._names) // self._grid
         return sampler.draw(noise, labels), labels.tolist()
 
@@ -111,32 +113,49 @@ class Recorder:
                 self._board.add_scalar(name, value, done)
         self.may_go_on = self._on_line(dict(line))
 
-    def draw(self, done: int, final: bool = False) -> None:
+    def draw_grid(self, done: int) -> None:
+        if done == self._grid_step:
+            return
         samples, labels = self._samples(done)
         grid = pictures.grid(samples, captions=self._captions(labels))
         pictures.save(self._folder.grid(done), grid)
+        with atomic.replacing(self._folder.latest) as file:
+            file.write(self._folder.grid(done).read_bytes())
+        self._grid_step = done
         if self._slot:
             self._slot.show(grid)
         if self._board:
             self._board.add_image("samples", np.asarray(grid), done, dataformats="HWC")
             self._board.flush()
-        if final or time.monotonic() - self._curves_drawn > _SECONDS_BETWEEN_CURVES:
+
+    def draw(self, done: int) -> None:
+        self.draw_grid(done)
+        self._draw_curves()
+
+    def refresh_curves(self) -> None:
+        if time.monotonic() - self._curves_drawn > _SECONDS_BETWEEN_CURVES:
             self._draw_curves()
 
     def _draw_curves(self) -> None:
+        """They reach the step of the last grid, though the log's next line may be minutes away."""
         from relfast.runs.curves import save_curves  # matplotlib would delay the first step.
 
-        save_curves(self._folder.curves, {f"{self._config.loss}, preset {self._config.preset}": self.log})
+        shown, done = copy.deepcopy(self.log), self._grid_step
+        if not shown.all.recent or shown.all.recent[-1]["step"] < done:
+            shown.add({"step": done, **self._step.history.summary(done, self._config.log_every)})
+        save_curves(self._folder.curves, {f"{self._config.loss}, preset {self._config.preset}": shown})
         self._curves_drawn = time.monotonic()
 
     def save(self, progress: Progress) -> None:
         atomic.sync(self._folder.metrics)  # A checkpoint must not outlive the lines that lead up to it.
-        self._folder.checkpoints.save(self._step.state(), progress)
-        generator_file.save(self._folder.generator, self._sampler(progress.step), step=progress.step)
+        if progress.step != self._saved_step:
+            self._folder.checkpoints.save(self._step.state(), progress)
+            generator_file.save(self._folder.generator, self._sampler(progress.step), step=progress.step)
+            self._saved_step = progress.step
 
     def close(self, progress: Progress) -> None:
         self.save(progress)
         self.replace_noise(progress.step)
-        self.draw(progress.step, final=True)
+        self.draw(progress.step)
         if self._board:
             self._board.close()

@@ -109,12 +109,13 @@ class World:
 ALONE = World()
 
 
-def launcher(ranks: int) -> str:
+def train_command(ranks: int) -> str:
     """What started this process, as far as it can tell."""
     if ranks == 1:
-        return "python"
+        return "relfast train"
     here = int(os.environ["LOCAL_WORLD_SIZE"])
-    return f"torchrun --nproc-per-node {here}" + (" YOUR-OTHER-OPTIONS" if here < ranks else "")
+    others = " YOUR-OTHER-OPTIONS" if here < ranks else ""
+    return f"torchrun --nproc-per-node {here}{others} -m relfast.train"
 
 
 def _leave() -> None:
