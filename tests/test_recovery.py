@@ -97,7 +97,7 @@ def test_an_interrupted_run_continues_exactly(how):
         train_tiny(*flags, "--out", run)
     else:
         assert process.returncode == 128 + how
-        train.main(shlex.split(output.splitlines()[-1])[4:])
+        train.main(shlex.split(output.splitlines()[-1])[3:])
     train_tiny(*flags, "--out=whole")
     assert_same_run(run, "whole")
 
