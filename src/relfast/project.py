@@ -62,7 +62,7 @@ def _read(paths: Sequence[Path], sampler: Sampler) -> list[Images]:
     sets = []
     for path, source in zip(paths, sources, strict=True):
         images, report = prepare(source, sampler.architecture.size, sampler.architecture.channels)
-        for line in report:
+        for line in report if source.count > 1 else source.notes:
             command.note(f"{path}: {line}")
         sets.append(images)
     return sets

@@ -12,7 +12,7 @@ from relfast.system.size import Size
 
 _MOST_NEEDED = ("data", "size", "max_seconds", "steps", "conditional", "init_from")
 # Sets that each of the two usual presets is chosen for: an image's side, and how many there are.
-_USUAL_SETS = {"fast": [(32, 1000), (48, 50_000)], "photos": [(64, 1000), (512, 50_000)]}
+_USUAL_SETS = {"fast": [(32, 1000), (256, 50_000)], "photos": [(64, 1000), (512, 50_000)]}
 _WORKED_OUT = {"eval_samples": "from the metric and the device", "eval_every": "from the run's length"}
 
 

@@ -13,7 +13,7 @@ from relfast.models.sampler import Inputs, Sampler
 STEPS = 200
 _CANDIDATES, _SEED, _SMALL_SIDE = 1024, 2**42, 16
 # Some starts lead nowhere, so all are tried for a share of the steps before the best goes on alone.
-_STARTS, _TRIAL_SHARE = 6, 0.15
+_STARTS, _TRIAL_SHARE = 8, 0.15
 _RATE = 0.15
 _TEXTURE_SCALES, _TEXTURE_WEIGHT = 3, 4
 _LENGTH_WEIGHT = 0.4  # Against long noise, for which the generator was never trained.

@@ -5,25 +5,28 @@ import math
 import time
 
 import torch
+import torch.nn.functional as F
 
 from relfast.recipes.costs import Costs
 from relfast.system import hardware
 
-_SIDE, _SECONDS = 512, 0.1
-# The share of a matrix product's speed that whole steps reach on a Zen 5, give or take a third.
-_SHARE = {torch.bfloat16: 0.45, torch.float32: 0.7}
+_BATCH, _CHANNELS, _SIDE, _SECONDS = 8, 128, 16, 0.1
+_SHARE = 0.4  # Of one convolution's speed, which whole steps reach on a Zen 5, give or take a third.
 
 
 @functools.cache
 def _cpu_flops_per_second(dtype: torch.dtype) -> float:
     """CPUs differ tenfold, so this one is timed."""
-    matrix = torch.ones(_SIDE, _SIDE, dtype=dtype)
-    torch.mm(matrix, matrix)  # The first is slow.
-    products, start = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < _SECONDS or not products:
-        torch.mm(matrix, matrix)
-        products += 1
-    return _SHARE[dtype] * products * 2 * _SIDE**3 / elapsed
+    maps, weight = (
+        torch.ones(count, _CHANNELS, side, side, dtype=dtype).contiguous(memory_format=torch.channels_last)
+        for count, side in ((_BATCH, _SIDE), (_CHANNELS, 3))
+    )
+    F.conv2d(maps, weight, padding=1)  # The first is slow.
+    calls, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < _SECONDS or not calls:
+        F.conv2d(maps, weight, padding=1)
+        calls += 1
+    return _SHARE * calls * 2 * _BATCH * _SIDE**2 * weight.numel() / elapsed
 
 
 def _step_seconds(costs: Costs, ranks: int) -> float:
