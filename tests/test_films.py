@@ -59,6 +59,14 @@ def test_an_mp4_of_small_pictures_is_enlarged_by_default():
     assert 512 <= len(played("a.mp4")[0][0]) < 600
 
 
+@pytest.mark.parametrize("mode", ["--interpolate", "--timelapse"])
+def test_a_gif_that_would_not_fit_in_memory_is_made_smaller_by_default(monkeypatch, mode):
+    start("--steps=1", "--size=64")
+    monkeypatch.setattr(films, "_MOST_HELD_PIXELS", 30_000)
+    sample.main(["run", mode, "--frames=1", "--out=a.gif"])
+    assert 64 <= Image.open("a.gif").width < 30_000**0.5
+
+
 def test_the_noise_keeps_its_length_between_two_that_are_alike():
     start, end = torch.randn(2, 5, 128) + 3 * torch.randn(5, 128)
     halfway = noise_paths.between(start, end, 0.5)

@@ -1,5 +1,6 @@
 """From photos to noise, and from noise to pictures."""
 
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from PIL import Image
 import relfast
 from relfast import project, sample
 from relfast.models.architecture import Architecture
+from relfast.models.projection import Projector
 from relfast.models.sampler import Sampler
 from relfast.runs import generator_file
 from relfast.system.size import Size
@@ -64,6 +66,16 @@ def test_photos_are_read_as_a_runs_images_are_and_their_names_stay_text(capsys):
     assert "odd: skipped 'cut.jpg'" in printed.err
 
 
+def test_ctrl_c_keeps_the_photos_that_are_done(monkeypatch):
+    generator()
+    write("a.png")
+    searches = iter([Projector.search, lambda *_: signal.raise_signal(signal.SIGINT)])
+    monkeypatch.setattr(Projector, "search", lambda *args: next(searches)(*args))
+    with pytest.raises(KeyboardInterrupt):
+        project.main([RUN, "a.png", "a.png", "--steps=2"])
+    assert np.load("found.npy").shape == (1, 8)
+
+
 def test_noise_from_python_draws_that_seeds_picture():
     generator(classes=2)
     loaded = relfast.load_generator(RUN)
@@ -90,6 +102,7 @@ def test_bad_input_gets_one_line_and_nothing_is_written(capsys):
         (project.main, "notes.txt", "no images that can be read"),
         (project.main, "a.png --steps 0", "--steps must be"),
         (project.main, "a.png --out a.png", "must end in .npy"),
+        (project.main, "a.png --out .", "must end in .npy"),
         (project.main, "a.png --out plain.npy", "--overwrite"),
         (project.main, "a.png --out mine.npy", "mine-matches.png exists"),
         (sample.main, "--noise nowhere.npy", "No such file"),

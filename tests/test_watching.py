@@ -108,7 +108,7 @@ def test_a_run_of_hours_says_so_before_its_first_step(capsys, monkeypatch):
     monkeypatch.setattr("relfast.runs.loop.Loop.run", stop)
     with pytest.raises(KeyboardInterrupt):
         train.main(["--data=data.npz", "--preset=paper-cifar10", "--steps=100000000", "--compile=off"])
-    assert "start again with --max-seconds" in capsys.readouterr().out
+    assert "start a new one with --max-seconds" in capsys.readouterr().out
 
 
 def test_the_last_step_is_saved_once_and_the_time_of_its_score_is_kept(monkeypatch):

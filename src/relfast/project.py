@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from relfast.cli import command, noise_file, outputs
@@ -74,32 +75,52 @@ def _distances(photos: Tensor, matches: Tensor) -> list[float]:
 
 
 class _Findings:
-    def __init__(self, sampler: Sampler) -> None:
-        self._sampler, size = sampler, sampler.architecture.size
+    """A row for each photo that has been matched so far."""
+
+    def __init__(self, sampler: Sampler, names: Sequence[str]) -> None:
+        self._sampler, self._names, size = sampler, names, sampler.architecture.size
         self._most_shown = min(_MOST_SHOWN, _MOST_SHOWN_PIXELS // (size.width * size.height))
-        self.inputs: list[Inputs] = []
-        self.distances: list[float] = []
+        self._inputs: list[Inputs] = []
         self._pairs: list[Tensor] = []
+        self.distances: list[float] = []
 
     def add(self, photos: Tensor, inputs: Inputs) -> None:
         matches = self._sampler.draw(*inputs).cpu()
-        self.inputs.append(inputs)
-        self.distances += _distances(photos, matches)
+        self._inputs.append(inputs)
         self._pairs += list(torch.stack([photos, matches], 1)[: self._most_shown - len(self._pairs)])
+        self.distances += _distances(photos, matches)
 
-    def save_sheet(self, path: Path, names: Sequence[str]) -> None:
-        shown, captions = len(self._pairs), []
+    def _sheet(self) -> Image.Image:
+        shown, captions = min(len(self._pairs), len(self.distances)), []
         for row in range(shown):
-            name = names[row].rpartition("/")[2]
-            captions += [
-                name if pictures.can_show(name) else "photo",
-                f"row {row}, {self.distances[row]:.0f} away",
-            ]
+            name = self._names[row].rpartition("/")[2]
+            captions.append(name if pictures.can_show(name) else "photo")
+            captions.append(f"row {row}, {self.distances[row]:.0f} away")
         title = "Each photo (left) beside its match.\nDistances are in grey levels."
-        if shown < len(names):
-            title += f" These are the first {shown} of {len(names):,}."
+        if shown < len(self._names):
+            title += f" These are the first {shown} of {len(self._names):,}."
         columns = 2 * math.ceil(math.sqrt(shown / 2))
-        pictures.save(path, pictures.grid(torch.cat(self._pairs), columns, captions, title), _SIGNATURE)
+        return pictures.grid(torch.cat(self._pairs[:shown]), columns, captions, title)
+
+    def save(self, out: Path, sheet: Path) -> None:
+        noise, labels = joined(self._inputs)
+        noise_file.save(out, (noise, labels), _SIGNATURE)
+        pictures.save(sheet, self._sheet(), _SIGNATURE)
+        classes = list(self._sampler.classes)
+        for row, distance in enumerate(self.distances):
+            in_class = "" if labels is None else f", in the class {classes[labels[row]]!r}"
+            print(f"Row {row}: {self._names[row]!r} is {distance:.1f} grey levels from its match{in_class}")
+        print(f"Noise:    {out}")
+        print(f"Pictures: {sheet}")
+
+
+def _search(projector: projection.Projector, sets: Sequence[Images], found: _Findings) -> Iterator[int]:
+    """Yields the number of photos that each step was for."""
+    for images in sets:
+        for photos in images.batches(size=projector.batch):
+            for inputs in projector.search(photos):  # noqa: B007 - The last is the result.
+                yield len(photos)
+            found.add(photos, inputs)
 
 
 @console.forgiving()
@@ -109,32 +130,18 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"--steps must be from 1 to {_MOST_STEPS:,}, not {args.steps}")
     sampler = generator_file.load_generator(args.run, str(hardware.choose_device(args.device, or_cpu=True)))
     out = args.out or outputs.unused_in_run(args.run, "found.npy")
-    sheet = out.with_name(f"{out.stem}-matches.png")
     outputs.check(out, [".npy"], "project", args.overwrite)
-    outputs.check(sheet, [".png"], "project", args.overwrite)
+    outputs.check(sheet := out.with_name(f"{out.stem}-matches.png"), [".png"], "project", args.overwrite)
     sets = _read(args.photos, sampler)
-    projector, found = projection.Projector(sampler, args.label, args.steps), _Findings(sampler)
-    out.parent.mkdir(parents=True, exist_ok=True)
-
-    def steps() -> Iterator[int]:
-        for images in sets:
-            for photos in images.batches(size=projector.batch):
-                for inputs in projector.search(photos):  # noqa: B007 - The last is the result.
-                    yield len(photos)
-                found.add(photos, inputs)
-
     names = [images.name(row) for images in sets for row in range(images.count)]
-    for _ in counted(steps(), len(names) * args.steps, "Searching", length=int):
-        pass
-    noise, labels = joined(found.inputs)
-    noise_file.save(out, (noise, labels), _SIGNATURE)
-    found.save_sheet(sheet, names)
-    classes = list(sampler.classes)
-    for row, (name, distance) in enumerate(zip(names, found.distances, strict=True)):
-        in_class = "" if labels is None else f", in the class {classes[labels[row]]!r}"
-        print(f"Row {row}: {name!r} is {distance:.1f} grey levels from its match{in_class}")
-    print(f"Noise:    {out}")
-    print(f"Pictures: {sheet}")
+    projector, found = projection.Projector(sampler, args.label, args.steps), _Findings(sampler, names)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        for _ in counted(_search(projector, sets, found), len(names) * args.steps, "Searching", length=int):
+            pass
+    finally:  # Many photos can take hours, so Ctrl-C keeps those that are done.
+        if found.distances:
+            found.save(out, sheet)
 
 
 if __name__ == "__main__":

@@ -112,14 +112,13 @@ def _save_film(out: Path, frames: Iterator[Image.Image], count: int, rate: float
 def _interpolation(sampler: Sampler, chosen: Chosen, args: argparse.Namespace) -> None:
     """Each tile goes round through several samples. Chosen seeds or noises are the stops of a single tile."""
     out, scale = _output(args, "interpolation", films.SUFFIXES), args.scale
-    most = _most_tiles(sampler, scale)
-    if chosen.names:
-        tiles, stops = 1, chosen.count(0, _MOST_TILES, out)
-    else:
-        tiles, stops = chosen.count(9, most, out), _STOPS
+    size, most = sampler.architecture.size, _most_tiles(sampler, scale)
+    stops = chosen.count(0, _MOST_TILES, out) if chosen.names else _STOPS
     frames, rate = _timing(args, out, stops * _SECONDS_A_STOP)
+    fitting = films.room(out, frames) / math.prod(pictures.scaled(size, scale or 1))
+    tiles = 1 if chosen.names else chosen.count(max(1, int(min(9, fitting))), most, out)
     if scale is None and films.is_mp4(out):
-        scale = math.ceil(_SMALLEST_MP4 / math.ceil(math.sqrt(tiles)) / max(sampler.architecture.size))
+        scale = math.ceil(_SMALLEST_MP4 / math.ceil(math.sqrt(tiles)) / max(size))
 
     noise, labels = joined(chosen.inputs(tiles * stops, truncated=False))
     if labels is not None and not chosen.names:
@@ -135,8 +134,9 @@ def _timelapse(args: argparse.Namespace) -> None:
         raise UserError(f"{folder.samples} has no grids to make a film of. A run draws them as it trains")
     out = _output(args, "timelapse", films.SUFFIXES)
     frames, rate = _timing(args, out, (len(grids) - 1 + scenes.LAST_GRID_TURNS) * _SECONDS_A_GRID)
-    size = scenes.timelapse_size(grids, args.scale or 1)
-    films.check_size(size)
+    whole = scenes.timelapse_size(grids)
+    fitting = math.sqrt(films.room(out, frames) / math.prod(whole))
+    films.check_size(size := pictures.scaled(whole, args.scale or min(1, fitting)))
     _save_film(out, scenes.timelapse(grids, frames, size), frames, rate)
 
 

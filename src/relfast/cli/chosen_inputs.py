@@ -36,13 +36,9 @@ class Chosen:
         args = self._args
         count = len(self.names) or (min(usual, most) if args.count is None else args.count)
         if not 1 <= count <= most:
-            what = (
-                "the number of --seeds"
-                if args.seeds
-                else f"the rows of {args.noise}"
-                if args.noise
-                else "--count"
-            )
+            what = "the number of --seeds" if args.seeds else "--count"
+            if args.noise:
+                what = f"the number of rows in {args.noise}"
             size = self._sampler.architecture.size
             raise UserError(f"{what} must be from 1 to {most:,} for {out.name} at {size}, not {count}")
         return count

@@ -28,7 +28,7 @@ def how_to_shorten(config: Config, seconds_left: float, is_new: bool) -> str | N
         return None
     if not is_new:
         return "That is a long time. Ctrl-C stops the run with a save."
-    return "That is a long time. For a run of 20 minutes, start again with --max-seconds 1200."
+    return "That is a long time. For a run of 20 minutes, start a new one with --max-seconds 1200."
 
 
 class Display:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
@@ -28,6 +29,11 @@ def is_mp4(path: Path) -> bool:
 
 def usual_rate(path: Path) -> int:
     return 30 if is_mp4(path) else 20
+
+
+def room(path: Path, frames: int) -> float:
+    """The pixels that a frame may have by default. It leaves a margin for borders."""
+    return math.inf if is_mp4(path) else _MOST_HELD_PIXELS / 2 / frames
 
 
 def check_rate(path: Path, rate: float) -> None:

@@ -154,6 +154,7 @@ class Loop:
                 self._pictures.note_drawn(self._progress.train_seconds, took=time.monotonic() - start)
             elif scored and done > 1:
                 recorder.refresh_curves()
+        self._is_time_to_draw = False
         # The other ranks wait here, where their time does not count as training.
         self._is_called_off = bool(*self._step.world.most(bool(recorder and not recorder.may_go_on)))
 

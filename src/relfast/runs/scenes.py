@@ -43,8 +43,8 @@ def _grid(path: Path) -> Image.Image:
         raise UserError(f"{path} cannot be read: {error}. Delete it, and the film does without") from None
 
 
-def timelapse_size(grids: Mapping[int, Path], scale: float) -> Size:
-    return pictures.scaled(Size(*_grid(grids[max(grids)]).size), scale)
+def timelapse_size(grids: Mapping[int, Path]) -> Size:
+    return Size(*_grid(grids[max(grids)]).size)
 
 
 def timelapse(grids: Mapping[int, Path], frames: int, size: Size) -> Iterator[Image.Image]:
