@@ -58,6 +58,7 @@ def test_pictures_come_soon_and_then_ever_more_rarely_and_take_little_of_a_run(t
             clock.note_drawn(second, took)
     gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
     assert times[0] <= 15
+    assert times[1] <= 45
     assert gaps == sorted(gaps)
     assert 300 < gaps[-1] <= 600
     assert took * len(times) < 0.05 * 3600

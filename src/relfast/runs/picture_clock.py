@@ -16,4 +16,5 @@ class PictureClock:
 
     def note_drawn(self, seconds: float, took: float) -> None:
         gap = min(max(_GAP_SHARE * seconds, _SHORTEST_GAP), _LONGEST_GAP)
-        self._next = seconds + max(gap, took / _DRAWING_SHARE)
+        # The first few are worth more than their share, as the pictures change fastest then.
+        self._next = seconds + max(gap, min(took / _DRAWING_SHARE, 2 * seconds))
