@@ -12,11 +12,9 @@ from benchmarks.flags import planned
 from benchmarks.report import markdown
 from benchmarks.stock import Stock
 from relfast.cli import command
-from relfast.data.images import Images
 from relfast.engine import accelerate
 from relfast.models.sampler import Sampler
-from relfast.recipes import build
-from relfast.recipes.config import Config
+from relfast.runs.plan import Plan
 from relfast.scores.metric import Generated
 from relfast.system import hardware
 
@@ -24,17 +22,17 @@ _FLAGS = ["--preset=paper-cifar10", "--loss=rsgan-gp", "--metric=fd:resnet18.a1_
 _FLAGS += ["--generator-width=16", "--critic-width=16"]
 
 
-def _relfast(config: Config, images: Images, device: torch.device, steps: int) -> Sampler:
-    step, sampler = build.step(config, images, device), Sampler(config).to(device)
-    run = accelerate.runner(step)
+def _relfast(run: Plan, steps: int) -> Sampler:
+    step = run.step()
+    take_step, sampler = accelerate.runner(step), Sampler(run.config).to(step.device)
     for number in range(steps):
-        run(number)
+        take_step(number)
     sampler.adopt(step.generator.result())
     return sampler
 
 
-def _stock(config: Config, images: Images, device: torch.device, steps: int) -> Sampler:
-    stock = Stock(config, images.all(), device)
+def _stock(run: Plan, steps: int) -> Sampler:
+    stock = Stock(run.config, run.images.all(), torch.device(run.config.device))
     for _ in range(steps):
         stock()
     return stock.sampler()
@@ -61,9 +59,8 @@ def main() -> None:
     for name in args.trainers:
         found = []
         for seed in args.seeds:
-            sampler = TRAINERS[name](
-                dataclasses.replace(run.config, seed=seed), run.images, device, args.steps
-            )
+            seeded = run._replace(config=dataclasses.replace(run.config, seed=seed))
+            sampler = TRAINERS[name](seeded, args.steps)
             found.append(metric.score(reals, Generated(sampler), samples))
             print(f"{name}, seed {seed}: {found[-1]:.1f}", flush=True)
         rows.append([name, *(f"{score:.1f}" for score in [*found, statistics.median(found)])])

@@ -17,7 +17,6 @@ from benchmarks.flags import planned
 from benchmarks.report import markdown
 from relfast.cli import command
 from relfast.engine import accelerate
-from relfast.recipes import build
 from relfast.system import hardware
 
 _NO_KERNEL = (
@@ -55,7 +54,7 @@ def main() -> None:
     _, flags = parser.parse_known_args()
     run, cpu = planned("--precision=bf16", *flags, "--device=cpu", "--metric=none"), torch.device("cpu")
     with mock.patch.object(hardware, "has_bfloat16", return_value=True):  # Emulating it would add casts.
-        ours, numbers = accelerate.runner(build.step(run.config, run.images, cpu)), itertools.count()
+        ours, numbers = accelerate.runner(run.step()), itertools.count()
     counts = {
         "relfast": operations(lambda: ours(next(numbers))),
         "tuned stock": operations(stock.tuned(run.config, run.images.all(), cpu, compiled=False)),

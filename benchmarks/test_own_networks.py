@@ -10,7 +10,6 @@ from benchmarks.careful_loop import CarefulLoop
 from examples import r3gan, stylegan2
 from relfast.api import calling
 from relfast.engine import accelerate
-from relfast.recipes import build
 from relfast.recipes.own import Own
 from relfast.runs import plan
 from relfast.system import hardware
@@ -30,8 +29,7 @@ def ours(example, precision, compiled):
     own = Own(generator=example.Generator(), critic=example.Critic())
     flags = calling.flags(example.SETTINGS | SAME_WORK | {"precision": precision})
     planned = plan.make(flags | {"data": IMAGES}, None, own=own)
-    device = torch.device(planned.config.device)
-    step = build.step(planned.config, planned.images, device, own=own, networks=planned.networks)
+    step = planned.step()
     (take_step, problems), numbers = accelerate.checked(step, compiled), itertools.count()
     assert not any(problems.values())
     return planned.config, lambda: take_step(next(numbers))

@@ -15,7 +15,6 @@ from benchmarks.flags import planned
 from benchmarks.report import markdown
 from relfast.cli import command
 from relfast.engine import accelerate
-from relfast.recipes import build
 from relfast.runs import plan
 from relfast.runs.scoring import Scorer
 from relfast.system import hardware
@@ -23,9 +22,9 @@ from relfast.system import hardware
 
 def score(run: plan.Plan, seed: int) -> tuple[float, int]:
     """The score and the number of steps, at --steps or --max-seconds."""
-    config, device = dataclasses.replace(run.config, seed=seed), torch.device(run.config.device)
-    hardware.prepare(device)
-    step = build.step(config, run.images, device, networks=run.networks)
+    config = dataclasses.replace(run.config, seed=seed)
+    hardware.prepare(torch.device(config.device))
+    step = run._replace(config=config).step()
     if config.compile == "on":
         accelerate.compile_step(step)
     take_step, done, start = accelerate.runner(step), 0, time.perf_counter()

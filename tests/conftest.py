@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from relfast.data.loaders import has_dali
 
 os.environ["RELFAST_OFFLINE"] = "1"
+os.environ["HF_HUB_CACHE"] = os.devnull  # The default recipe depends on which weights are cached.
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers, and the commands that they start, have a core each.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

@@ -13,7 +13,6 @@ import relfast
 from examples import r3gan, stylegan2
 from relfast import reference, sample, train
 from relfast.engine.network import Network
-from relfast.recipes import build
 from relfast.recipes.own import Own
 from relfast.runs import plan
 from relfast.system.errors import UserError
@@ -22,9 +21,7 @@ from tests.own_networks import IMAGES, TINY, Critic, Generator, fit, pair
 
 
 def own_step(own, **settings):
-    planned = plan.make({"data": IMAGES, **TINY, **settings}, None, own=own)
-    options = {"own": own, "networks": planned.networks, "micro_batch": settings.get("micro_batch")}
-    return build.step(planned.config, planned.images, torch.device("cpu"), dtype=torch.float64, **options)
+    return plan.make({"data": IMAGES, **TINY, **settings}, None, own=own).step(dtype=torch.float64)
 
 
 def warnings(caplog):

@@ -12,7 +12,6 @@ import relfast
 from relfast import reference, train
 from relfast.models.architecture import Architecture
 from relfast.models.backbone import MODEL, Backbone
-from relfast.recipes import build
 from relfast.runs import plan
 from relfast.system.size import Size
 from tests.helpers import RUN, advance, assert_near, assert_same_run, disturbed, error_of, losses, start
@@ -59,7 +58,7 @@ def test_both_networks_get_autograds_gradients(stand_in, loss):
     flags = {"data": "data.npz", "preset": "photos", "backbone_weights": str(stand_in[1]), "loss": loss}
     flags |= {"conditional": "on", "batch_size": 2, "generator_width": 2, "critic_width": 2, "metric": "none"}
     run = plan.make(flags | {"augment": "none", "device": "cpu"}, None)
-    step = build.step(run.config, run.images, torch.device("cpu"), networks=run.networks, dtype=torch.float64)
+    step = run.step(dtype=torch.float64)
     backbone, generator, heads = run.networks.features.module, step.generator.module, step.critic.module
     disturbed(step).seek(0)
     (batch,) = step.batches.draw()

@@ -152,7 +152,7 @@ def test_custom_functions_train_like_the_loss_that_they_spell():
     ],
 )
 def test_the_critic_decides_whether_its_batches_share_one_pass(settings, one_batch):
-    assert tiny_step(**settings).gan.traits.one_batch == one_batch
+    assert tiny_step(**settings).gan.judges[0].traits.one_batch == one_batch
 
 
 @pytest.mark.parametrize("settings", [{}, {"loss": "rsgan-r1r2"}, {"critic_norm": "batch"}], ids=str)

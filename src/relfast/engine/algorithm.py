@@ -47,8 +47,7 @@ def one_pass_update(gan: Gan, batch: Batch, scales: Scales, losses: Losses | Non
     losses = losses or gan.losses(forward.real, forward.fake, scales)
     # The critic's backward pass has reached the fakes, so the generator needs no pass of the critic.
     critic, at_fakes = gan.critic_backward(forward, losses, scales)
-    assert at_fakes is not None
-    return Result(losses, critic, gan.generator_backward(images, [fakes], [at_fakes], scales))
+    return Result(losses, critic, gan.generator_backward(images, fakes, at_fakes, scales))
 
 
 def step(

@@ -5,18 +5,20 @@ one needs the whole batch, so the others can be split over ranks and micro-batch
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from relfast.engine.batch import Batch, Batches
 from relfast.engine.features import Features
+from relfast.engine.judges import Judge, Passes
 from relfast.engine.objective import Objective, Terms, total
 from relfast.engine.trainable import Trainable
 from relfast.losses import arguments
 from relfast.losses.twice import map_tensors
-from relfast.ops.critic_pass import CriticGradients, CriticPass, examine
+from relfast.ops.critic_pass import examine
 from relfast.system.world import World
 
 
@@ -73,35 +75,35 @@ class Gan:
         self._image_dtype = (features or critic).network.input_dtype(dtype)
         # A module of someone else's may need its usual batch, as minibatch deviation does.
         example = batches.example(max(2, part_size) if critic.network.autocast else 2)
-        self.traits = examine(self.logits, self.reals(example), [example.labels])
+        parts = list(critic.module.children()) if critic.network.has_heads else [critic]
+        self.judges = []
+        for part, view in zip(parts, self.reals(example), strict=True):
+            logits = partial(self._logits_of, part)
+            parameters = part.parameters if isinstance(part, Trainable) else list(part.parameters())
+            self.judges.append(Judge(logits, parameters, examine(logits, view, [example.labels])))
 
     def generate(self, batch: Batch) -> Tensor:
         return self.generator(batch.noise.to(self._noise_dtype), batch.labels)
 
-    def reals(self, batch: Batch) -> Tensor:
-        """What the critic is given: the augmented images, or their features."""
-        images = self._batches.reals(batch, self._image_dtype)
-        return self._features(images) if self._features else images
+    def _views(self, images: Tensor) -> list[Tensor]:
+        return self._features(images) if self._features else [images]
 
-    def fakes(self, batch: Batch, generated: Tensor) -> Tensor:
-        images = self._batches.fakes(batch, generated.to(self._image_dtype))
-        return self._features(images) if self._features else images
+    def reals(self, batch: Batch) -> list[Tensor]:
+        """What each judge is given: the augmented images, or features of them."""
+        return self._views(self._batches.reals(batch, self._image_dtype))
 
-    def logits(self, x: Tensor, labels: Tensor | None) -> list[Tensor]:
-        output = self.critic(self._features.unpacked(x) if self._features else x, labels)
+    def fakes(self, batch: Batch, generated: Tensor) -> list[Tensor]:
+        return self._views(self._batches.fakes(batch, generated.to(self._image_dtype)))
+
+    def _logits_of(self, part: Trainable | nn.Module, x: Tensor, labels: Tensor | None) -> list[Tensor]:
+        output = part(self._features.unpacked(x) if self._features else x, labels)
         return map_tensors(arguments.widen, arguments.flatten(output))
 
-    def critic_pass(self, batch: Batch, fakes: Tensor, one_pass: bool = False) -> CriticPass:
-        return CriticPass(
-            self.logits,
-            self.reals(batch),
-            fakes,
-            [batch.labels],
-            penalty=self.objective.penalty,
-            mix=batch.mix,
-            traits=self.traits,
-            one_pass=one_pass,
-        )
+    def logits(self, views: list[Tensor], labels: Tensor | None) -> list[Tensor]:
+        return [x for judge, view in zip(self.judges, views, strict=True) for x in judge.logits(view, labels)]
+
+    def critic_pass(self, batch: Batch, fakes: list[Tensor], one_pass: bool = False) -> Passes:
+        return Passes(self.judges, self.reals(batch), fakes, batch, self.objective.penalty, one_pass)
 
     @torch.enable_grad()
     def losses(self, real: list[Tensor], fake: list[Tensor], scales: Scales) -> Losses:
@@ -123,18 +125,13 @@ class Gan:
         return losses.part(self._world.rank, self._world.size)
 
     def critic_backward(
-        self, forward: CriticPass, losses: Losses, scales: Scales
-    ) -> tuple[Gradients, Tensor | None]:
-        """Of the loss and the penalty. After `one_pass`, also that of the generator's loss at the fakes."""
+        self, forward: Passes, losses: Losses, scales: Scales
+    ) -> tuple[Gradients, list[Tensor]]:
+        """Of the loss and the penalty. After `one_pass`, also those of the generator's loss at the fakes."""
         assert scales.penalty is not None
         share = len(forward.real[0]) / self._batches.size
-        found: CriticGradients = forward.gradients(
-            self.critic.parameters, losses.of_critic, scales.penalty, losses.of_generator, share
-        )
-        shares = {}
-        if found.penalty is not None and found.norm is not None:
-            shares = {"penalty": found.penalty, "gradient_norm": found.norm}
-        return Gradients(found.parameters, shares), found.fake
+        found = forward.gradients(losses.of_critic, scales.penalty, losses.of_generator, share)
+        return Gradients(found.parameters, found.shares), found.at_fakes
 
     def generator_backward(
         self, generated: Tensor, outputs: list[Tensor], of_outputs: list[Tensor], scales: Scales

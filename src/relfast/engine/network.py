@@ -73,6 +73,8 @@ class Network:
     channels_last_inputs: bool = True
     spectral: Mapping[str, bool] = field(default_factory=dict)  # With whether each weight is transposed.
     power_iterations: int = 1
+    # Whether it is a list of heads that share no weights, one for each of the frozen stage's outputs.
+    has_heads: bool = False
     may_be_random: bool = True
     untraceable: str | None = None  # What it does that a compiled or replayed step would leave out.
 

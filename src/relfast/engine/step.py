@@ -65,7 +65,7 @@ class Step:
         networks = [generator, critic, *([features] if features else [])]
         self._is_random = any(network.may_be_random for network in networks)
         self.untraceable = next((network.untraceable for network in networks if network.untraceable), None)
-        stage = Features(features, dtype, device) if features else None
+        stage = Features(features, dtype, device, packed=not critic.has_heads) if features else None
         size = batches.size // world.size // self._parts
         with self.rehearsal():  # It tries the critic.
             self.gan = Gan(self.generator, self.critic, stage, batches, objective, dtype, size, world)

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from relfast.models import backbone, dcgan, modulated, resnet, standard
+from relfast.models import dcgan, heads, modulated, resnet, standard
 from relfast.models.architecture import Architecture
 from relfast.models.layers import Head
 
@@ -17,7 +17,7 @@ def build_generator(architecture: Architecture) -> nn.Module:
 def build_critic(architecture: Architecture) -> nn.Module:
     """With a backbone, it is the heads that come after that."""
     if architecture.backbone != "none":
-        return backbone.Heads(architecture)
+        return heads.Heads(architecture)
     return _MODULES[architecture.arch].critic(architecture)
 
 

@@ -37,8 +37,10 @@ class Logits(nn.Conv2d):
 class Head(Logits):
     """One logit from the whole feature map."""
 
-    def __init__(self, architecture: Architecture, inputs: int, bias: bool) -> None:
-        super().__init__(inputs, 1, architecture.base, bias=bias)
+    def __init__(
+        self, architecture: Architecture, inputs: int, bias: bool, kernel: tuple[int, int] | None = None
+    ) -> None:
+        super().__init__(inputs, 1, kernel or architecture.base, bias=bias)
         if architecture.classes:
             self.projection = nn.Parameter(torch.zeros(architecture.classes, inputs, 1, 1))
 

@@ -1,6 +1,8 @@
 """A generator in which the noise also sets every norm's gain and shift (Chen et al., 2019), and every
 resolution adds to the picture (Karras et al., 2020). Its critic on pixels is DCGAN's."""
 
+from itertools import pairwise
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,37 +12,62 @@ from relfast.models.architecture import Architecture
 from relfast.models.layers import BuiltIn, Unflatten, shares
 
 _WIDEST, _STYLE = 256, 128
+_COARSE_STAGES = 4  # Up to about 64 px.
 critic = dcgan.critic
+
+
+class _SmoothDoubling(nn.ConvTranspose2d):
+    """Nearest-neighbour doubling and then a 3×3 convolution, at the cost of one transposed convolution.
+
+    A flat input stays flat, so it draws no grid (Odena et al., 2016). In coarse stages it learns too slowly.
+    """
+
+    def forward(self, x: Tensor, output_size: list[int] | None = None) -> Tensor:
+        weight = 2 * F.avg_pool2d(F.pad(self.weight, (1, 1, 1, 1)), 2, 1)
+        return F.conv_transpose2d(x, weight, None, 2, 1)
 
 
 class _Stage(nn.Module):
     """Doubles the feature map, and the picture so far."""
 
-    def __init__(self, inputs: int, outputs: int, channels: int) -> None:
+    def __init__(self, inputs: int, outputs: int, channels: int, is_coarse: bool) -> None:
         super().__init__()
         self.norm = nn.BatchNorm2d(inputs, affine=False, track_running_stats=False)
         self.style = nn.Linear(_STYLE, 2 * inputs)
         self.to_picture = nn.Conv2d(inputs, channels, 1, bias=False)
-        self.double_size = nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=False)
+        self.double_size = (
+            nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=False)
+            if is_coarse
+            else _SmoothDoubling(inputs, outputs, 3, bias=False)
+        )
 
     def forward(self, x: Tensor, picture: Tensor | None, style: Tensor) -> tuple[Tensor, Tensor]:
         gain, shift = self.style(style)[..., None, None].chunk(2, 1)
         x = torch.addcmul(shift, self.norm(x), 1 + gain).relu_()
         picture = self.to_picture(x) if picture is None else picture + self.to_picture(x)
-        return self.double_size(x), F.interpolate(picture, scale_factor=2, mode="bilinear")
+        x = self.double_size(x)
+        # The last stage has only these channels. It keeps its part in the picture when a run grows past it.
+        detail = x[:, : picture.shape[1]]
+        return x, F.interpolate(picture, scale_factor=2, mode="bilinear") + detail
+
+
+def _widths(a: Architecture) -> list[int]:
+    """They do not depend on the image's size, so a run can grow. The narrowest is reached at about 64 px."""
+    narrowest = max(a.generator_width, a.channels)
+    doublings = (max(0, _COARSE_STAGES - stage) for stage in range(a.halvings))
+    return [min(narrowest << doubling, max(_WIDEST, narrowest)) for doubling in doublings]
 
 
 class Generator(BuiltIn):
     def __init__(self, a: Architecture) -> None:
         super().__init__()
-        widest = max(_WIDEST, a.generator_width)
-        widths = [min(a.generator_width << level, widest) for level in reversed(range(a.halvings))]
+        widths = _widths(a)
         self.mapping = nn.Linear(a.noise, _STYLE)
         self.stem = nn.Linear(a.noise, widths[0] * a.base[0] * a.base[1], bias=False)
         self.unflatten = Unflatten(a.base)
         self.stages = nn.ModuleList(
-            _Stage(inputs, outputs, a.channels)
-            for inputs, outputs in zip(widths, [*widths[1:], a.channels], strict=True)
+            _Stage(inputs, outputs, a.channels, number < _COARSE_STAGES)
+            for number, (inputs, outputs) in enumerate(pairwise([*widths, a.channels]))
         )
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear) and layer is not self.mapping:
@@ -55,7 +82,7 @@ class Generator(BuiltIn):
         style, x, picture = self.mapping(noise).relu(), self.unflatten(self.stem(noise)), None
         for stage in self.stages:
             x, picture = stage(x, picture, style)
-        return (x + picture).tanh()
+        return picture.tanh()  # type: ignore[union-attr]
 
 
 def generator(a: Architecture) -> nn.Module:

@@ -12,6 +12,7 @@ from relfast.engine.network import Network
 from relfast.engine.objective import Objective
 from relfast.engine.optimiser import Optimiser
 from relfast.engine.step import Step
+from relfast.models.heads import Heads
 from relfast.recipes.batches import ImageBatches
 from relfast.recipes.config import Recipe
 from relfast.recipes.own import NOTHING, Own
@@ -25,6 +26,7 @@ def _built_in(module: nn.Module, recipe: Recipe, norm: str) -> Network:
     return Network.of(
         module,
         autocast=False,
+        has_heads=isinstance(module, Heads),
         may_be_random=False,
         spectral=spectral,
         power_iterations=recipe.power_iterations,

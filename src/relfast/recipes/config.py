@@ -80,7 +80,9 @@ class Rates(Group):
     lr_generator: float = setting(2e-4, "the generator's learning rate", 0, 1)
     lr_decay: float = setting(0.0, "the share of the learning rate that is lost at each step", 0, 1)
     warm_up: int = setting(0, "steps over which the learning rates rise from zero", 0)
-    anneal: int = setting(0, "steps over which --lr-final and --penalty-final are reached", 0)
+    anneal: int = setting(
+        0, "steps over which --lr-final and --penalty-final are reached; default: the run's length", 0
+    )
     lr_final: float = setting(1.0, "the share of the learning rates that is left after --anneal", 0, 1)
     penalty_final: float = setting(1.0, "the share of the penalty's weight that is left after --anneal", 0, 1)
     average: float = setting(0.0, "half-life of the generator's average, as a share of the run so far", 0, 1)
@@ -110,9 +112,12 @@ class Start(Group):
     """Where a run starts"""
 
     preset: str = setting(
-        "paper-cifar10", "fast (the default), photos, or one of the paper's; other flags override it"
+        "paper-cifar10",
+        "photos, fast, or one of the paper's; default: from the data. Other flags override it",
     )
-    init_from: str | None = setting(None, "start from this run's networks")
+    init_from: str | None = setting(
+        None, "start from this run's networks, at its size or at 2, 4, ... times that"
+    )
     seed: int = setting(1, "decides the first weights, the noise and the order of the data", 0, 2**32 - 1)
 
 

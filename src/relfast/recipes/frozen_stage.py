@@ -6,18 +6,31 @@ from relfast.data.images import Images
 from relfast.engine.network import Network
 from relfast.models import backbone, pretrained
 from relfast.recipes.config import Config
+from relfast.system import seeding
+from relfast.system.downloads import offline
 from relfast.system.errors import UserError
 
 _MEASURED_IMAGES = 64
 
 
+def _downloaded() -> Path:
+    return pretrained.downloaded(backbone.MODEL, f"timm/{backbone.MODEL}", "--backbone-weights takes a file")
+
+
+def why_missing(download: bool) -> str | None:
+    """Why the hub's weights cannot be had. Where only a download could tell, it must be allowed."""
+    try:
+        if download or offline():
+            _downloaded()
+    except UserError as error:
+        return str(error)
+    return None
+
+
 def loaded(config: Config) -> tuple[backbone.Backbone, str]:
     """The backbone with its weights, and their digest."""
     module, name = backbone.Backbone(config), backbone.MODEL
-    if config.backbone_weights:
-        path = Path(config.backbone_weights)
-    else:
-        path = pretrained.downloaded(name, f"timm/{name}", "--backbone-weights takes a file")
+    path = Path(config.backbone_weights) if config.backbone_weights else _downloaded()
     digest = pretrained.load(module.resnet, path, name)[:16]
     if config.backbone_digest not in (None, digest):
         raise UserError(
@@ -29,5 +42,6 @@ def loaded(config: Config) -> tuple[backbone.Backbone, str]:
 
 def network(module: backbone.Backbone, images: Images) -> Network:
     batches = images.batches(min(_MEASURED_IMAGES, images.count))
-    module.freeze([batch / 127.5 - 1 for batch in batches])
-    return Network(module=module, float32=(), muon=(), autocast=False, may_be_random=False)
+    with seeding.seeded([0]):
+        module.freeze([batch / 127.5 - 1 for batch in batches])
+    return Network(module=module, float32=(), muon=(), autocast=False)

@@ -64,13 +64,17 @@ class Own:
             if is_logged or terms.count(name) > 1:
                 raise UserError(f"a term cannot be named {name!r}: the log has such a name already")
 
+    @property
+    def terms(self) -> str | None:
+        return ", ".join([*self.critic_terms, *self.generator_terms]) or None
+
     def settings(self) -> dict[str, Any]:
         """What a run records of these parts."""
         return {
             "own_generator": "off" if self.generator is None else "on",
             "own_critic": "off" if self.critic is None else "on",
             "own_features": None if self.features is None else _digest(self.features),
-            "own_terms": ", ".join([*self.critic_terms, *self.generator_terms]) or None,
+            "own_terms": self.terms,
         }
 
     def check_settings(self, given: Mapping[str, Any]) -> None:

@@ -14,12 +14,30 @@ from relfast.system.size import Size
 
 Values = dict[str, Any]
 DEFAULT = "fast"
-_LARGEST_DEFAULT_SIDE = {"cpu": 64, "cuda": 256}
+_LARGEST_DEFAULT_SIDE = {"cpu": 128, "cuda": 256}
 _SMALL_SET = 10_000  # Images.
 _STEPS = {"cpu": (20_000, 8000), "cuda": (100_000, 50_000)}  # For a large set, and for a small one.
 _DEMO_STEPS = 2500
-_LARGEST_PHOTO_SIDE, _PHOTO_STEPS = {"cpu": 128, "cuda": 256}, {"cpu": 4000, "cuda": 20_000}
+_PHOTO_STEPS = {"cpu": 4000, "cuda": 20_000}
 _PHOTO_LOSS = "rasgan-r1r2"
+_SMALLEST_PHOTO_SIDE = 64
+# Any other value of these asks for something that `photos` cannot do, or was not tuned for.
+_PHOTOS_NEED = {
+    "arch": "modulated",
+    "backbone": "resnet18",
+    "generator_norm": "batch",
+    "critic_norm": "none",
+    "activation": "relu",
+    "upsample": "transposed",
+    "critic_bias": "on",
+    "pack": 1,
+    "optimiser": "muon",
+    "updates": "one-pass",
+    "critic_updates": 1,
+    "generator_updates": 1,
+    "own_generator": "off",
+    "own_critic": "off",
+}
 
 
 class Situation(NamedTuple):
@@ -37,8 +55,8 @@ class Situation(NamedTuple):
         return split_penalty(self.flags.get("loss", Recipe.loss))
 
 
-def _size(situation: Situation, arch: str, largest: int) -> Size:
-    shrink = min(1, largest / max(situation.data_size))
+def _size(situation: Situation, arch: str) -> Size:
+    shrink = min(1, _LARGEST_DEFAULT_SIDE[situation.device.type] / max(situation.data_size))
     fitting = nearest_size(arch, Size(*(round(side * shrink) for side in situation.data_size)))
     return situation.flags.get("size", fitting)
 
@@ -58,7 +76,7 @@ def fast(situation: Situation) -> Values:
     """A small DCGAN, trained by Muon, with an averaged generator. docs/recipe.md has the evidence."""
     device, flags, (_, penalty) = situation.device.type, situation.flags, situation.loss
     arch = flags.get("arch", "dcgan")
-    size = _size(situation, arch, _LARGEST_DEFAULT_SIDE[device])
+    size = _size(situation, arch)
     generator_width, critic_width = _widths(device, arch, size)
     is_small = situation.images < _SMALL_SET and not situation.is_demo
     steps = _DEMO_STEPS if situation.is_demo else _STEPS[device][is_small]
@@ -96,26 +114,42 @@ def fast(situation: Situation) -> Values:
 def photos(situation: Situation) -> Values:
     """A modulated generator, and a critic on pretrained features. docs/photos.md has the evidence."""
     device, flags = situation.device.type, situation.flags
-    size = _size(situation, flags.get("arch", "modulated"), _LARGEST_PHOTO_SIDE[device])
+    size = _size(situation, flags.get("arch", "modulated"))
     steps = _PHOTO_STEPS[device]
-    return fast(situation) | {
-        "arch": "modulated",
-        "backbone": "resnet18",
-        "size": size,
-        "loss": _PHOTO_LOSS,
+    return (
+        fast(situation)
+        | _PHOTOS_NEED
+        | {
+            "size": size,
+            "loss": _PHOTO_LOSS,
+            "noise": 32,
         "generator_width": 16,
-        "generator_norm": "batch",
-        "critic_width": 64,
-        "critic_norm": "none" if split_penalty(flags.get("loss", _PHOTO_LOSS))[1] else "spectral",
-        "penalty_weight": 0.12,
-        "updates": "one-pass",
-        "batch_size": math.ceil(16 / situation.ranks) * situation.ranks,
-        "lr_critic": 1e-3,
-        "lr_generator": 2e-3,
-        "anneal": steps,
-        "average": 0.05,
-        "steps": steps,
-    }
+            "critic_width": 64,
+            "critic_norm": "none" if split_penalty(flags.get("loss", _PHOTO_LOSS))[1] else "spectral",
+            "penalty_weight": 0.12,
+            "batch_size": math.ceil(16 / situation.ranks) * situation.ranks,
+            "lr_critic": 1e-3,
+            "lr_generator": 4e-3,
+            "anneal": steps,
+            "average": 0.05,
+            "steps": steps,
+        }
+    )
+
+
+def usual_loss(preset: str) -> str:
+    return _PHOTO_LOSS if preset == "photos" else Recipe.loss
+
+
+def default(situation: Situation) -> str:
+    """The preset where none is named."""
+    flags = situation.flags
+    if flags.get("backbone_weights"):
+        return "photos"
+    is_photos = not situation.is_demo and min(_size(situation, "modulated")) >= _SMALLEST_PHOTO_SIDE
+    suits = all(flags.get(name, value) == value for name, value in _PHOTOS_NEED.items())
+    # Without a penalty, a critic on features lets the generator collapse.
+    return "photos" if is_photos and suits and situation.loss[1] else "fast"
 
 
 def paper_cifar10(situation: Situation) -> Values:

@@ -10,7 +10,7 @@ import torch
 from relfast import scores
 from relfast.data import loaders
 from relfast.data.source import Source
-from relfast.recipes import memory, presets, score_costs, trial
+from relfast.recipes import memory, presets, schedule, score_costs, trial
 from relfast.recipes.config import Config, Recipe, normal_loss
 from relfast.recipes.costs import Costs
 from relfast.recipes.own import Own
@@ -32,7 +32,8 @@ def checked(flags: Mapping[str, Any]) -> dict[str, Any]:
             given[name] = normal(given[name])
     for name in given.keys() & {"init_from", "metric_weights", "backbone_weights"}:
         given[name] = str(Path(given[name]).expanduser().absolute())
-    presets.check_name(given.get("preset", presets.DEFAULT))
+    if "preset" in given:
+        presets.check_name(given["preset"])
     if "device" in given:
         hardware.choose_device(given["device"])
     return given
@@ -72,15 +73,16 @@ def _on_device(values: dict[str, Any], source: Source, device: torch.device) -> 
 
 def new(given: Mapping[str, Any], source: Source, own: Own, ranks: int) -> Config:
     device = hardware.choose_device(given.get("device", "auto"))
-    given = {"preset": presets.DEFAULT, **_for_own_networks(given, source, own, device), **given}
+    given = {**_for_own_networks(given, source, own, device), **given, **own.settings()}
     situation = presets.Situation(given, device, source.size, source.count, source.name == "demo", ranks)
-    values = {"channels": source.channels, **presets.PRESETS[given["preset"]](situation)}
+    preset = given.get("preset") or presets.default(situation)
+    values = {"preset": preset, "channels": source.channels, **presets.PRESETS[preset](situation)}
     if "max_seconds" in given:
         del values["steps"]
     if "init_from" in given and values.get("critic_norm") == "batch":
         # Unless it came with the old critic, batch norm has no weights to start from.
         values["critic_norm"] = "none" if situation.loss[1] else "spectral"
-    return _on_device(values | given | own.settings(), source, device)
+    return _on_device(values | given, source, device)
 
 
 def continued(given: Mapping[str, Any], old: Config, source: Source) -> Config:
@@ -116,4 +118,6 @@ def estimated(
         values["full_score"] = "on" if score_costs.takes_full_score(costs, metric, images) else "off"
     if config.compile == "auto":
         values["compile"] = "on" if costs.is_worth_compiling() else "off"
-    return dataclasses.replace(config, **values)
+    steps = config.max_seconds / costs.step_seconds if config.max_seconds else config.steps
+    assert steps
+    return schedule.fitted(dataclasses.replace(config, **values), steps, chosen)

@@ -1,12 +1,15 @@
-"""What changes over a run. It follows from the step's number and never from `--steps`, so an extended run is
-the run that was planned longer."""
+"""What changes over a run. It follows from the step's number and the recipe, so continuing is exact."""
+
+import dataclasses
+from collections.abc import Collection
 
 import numpy as np
 
 from relfast.losses.names import PENALTIES
-from relfast.recipes.config import Recipe
+from relfast.recipes.config import Config, Recipe
 
 _LONGEST_HALF_LIFE = 500_000  # Images, as in StyleGAN2-ADA.
+_LONGEST_WARM_UP = 0.1  # Of the run.
 
 
 def schedule(recipe: Recipe, start: int, count: int) -> np.ndarray:
@@ -24,3 +27,13 @@ def schedule(recipe: Recipe, start: int, count: int) -> np.ndarray:
         1 - 0.5 ** (1 / half_life),
     ]
     return np.stack(columns, 1).astype(np.float32)
+
+
+def fitted(config: Config, steps: float, chosen: Collection[str]) -> Config:
+    """With the schedule for a run of this many steps. The settings named in `chosen` stay as they are."""
+    steps = max(1, round(min(steps, config.steps or steps)))
+    values = {
+        "anneal": steps if config.anneal else 0,
+        "warm_up": min(config.warm_up, int(_LONGEST_WARM_UP * steps)),
+    }
+    return dataclasses.replace(config, **{name: x for name, x in values.items() if name not in chosen})  # type: ignore[arg-type]

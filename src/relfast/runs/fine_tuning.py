@@ -8,9 +8,10 @@ from torch import Tensor
 
 from relfast import models
 from relfast.models.architecture import Architecture
+from relfast.recipes import presets
 from relfast.recipes.config import Config
 from relfast.recipes.own import Own
-from relfast.runs import tensor_file
+from relfast.runs import growing, tensor_file
 from relfast.runs.folder import RunFolder
 from relfast.system import fields, modules
 from relfast.system.errors import UserError
@@ -21,6 +22,8 @@ _WARM_UP = 200  # Adam's first steps are full-sized whatever the gradient, and w
 def fixed_settings(old: Config, given: Mapping[str, Any]) -> list[str]:
     """Those that the old run's weights decide. Spectral norm has no weights, so a critic's can come or go."""
     free = {"classes"}
+    if given.get("size") in growing.sizes(old)[1:]:
+        free.add("size")
     if "batch" not in (old.critic_norm, given.get("critic_norm")):
         free.add("critic_norm")
     fixed = [name for name in fields.names(Architecture) if name not in free]
@@ -36,10 +39,13 @@ def inherited(given: Mapping[str, Any], own: Own) -> dict[str, Any]:
     old = RunFolder.existing(path)[1].config
     own.check_networks(old, path)
     fixed = fixed_settings(old, given)
+    if "size" in fixed and given.get("size", old.size) != old.size:
+        sizes = " or ".join(map(str, growing.sizes(old)))
+        raise UserError(f"the networks of {path} can start a run at --size {sizes}, and not {given['size']}")
     if differences := fields.differences(given, old, fixed):
         raise UserError(f"{path} has networks made with {differences}, and --init-from cannot change that")
     # The critic's norm suits its loss, so another loss gets the norm that a new run would.
-    if given.get("loss", Config.loss) == old.loss:
+    if given.get("loss", presets.usual_loss(old.preset)) == old.loss:
         fixed.append("critic_norm")
     return {name: getattr(old, name) for name in [*fixed, "backbone_weights"]} | {"warm_up": _WARM_UP}
 
@@ -77,8 +83,10 @@ def starting_weights(
         for name, sigma in zip(names, state["critic.spectral.sigma"], strict=True):
             state[f"critic.weights.{name}"] = state[f"critic.weights.{name}"] / sigma
     labels, weights = _old_labels(classes, origin.classes), {}
+    grown = growing.old_names(origin.config, config) if config.size != origin.config.size else None
     for name, ours in fresh.items():
-        theirs = state.get(name.replace("generator.weights.", "average."), state.get(name))
+        old_name = name if grown is None else grown.get(name, "")
+        theirs = state.get(old_name.replace("generator.weights.", "average."), state.get(old_name))
         role, kind, *_ = f"{name}.".split(".")
         if kind not in ("weights", "buffers") or role == "average":
             continue
@@ -87,12 +95,16 @@ def starting_weights(
             raise UserError(f"--init-from {config.init_from} does not fit the {role}: {misfit}")
         if theirs is None:
             continue
-        weights[name] = theirs
-        if not is_own and (name == "generator.weights.0.weight" or name.endswith(".projection")):
+        if is_own:
+            weights[name] = theirs
+        elif name == "generator.weights.0.weight" or name.endswith(".projection"):
             # These have a slice for each class. In the generator's, those follow the noise's.
             axis, noise = int(ours.ndim == 2), 0 if name.endswith(".projection") else config.noise
             weights[name] = ours.cpu().clone()
             target, source = weights[name].movedim(axis, 0), theirs.movedim(axis, 0)
-            target[:noise] = source[:noise]
-            target[noise:][list(labels)] = source[noise:][list(labels.values())]
+            pairs = [(row, row) for row in range(noise)] + [(noise + a, noise + b) for a, b in labels.items()]
+            for new, old in pairs:
+                target[new] = growing.widened(source[old], target[new])
+        else:
+            weights[name] = growing.widened(theirs, ours)
     return weights

@@ -5,6 +5,7 @@ It writes only to the cache.
 
 import dataclasses
 import importlib.util
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,7 +15,9 @@ from relfast import scores
 from relfast.data.images import Images
 from relfast.data.opening import open_source
 from relfast.data.prepare import prepare
-from relfast.recipes import frozen_stage, resolve, trial
+from relfast.data.source import Source
+from relfast.engine.step import Step
+from relfast.recipes import build, frozen_stage, resolve, trial
 from relfast.recipes.config import Config, Recipe
 from relfast.recipes.own import NOTHING, Own
 from relfast.runs import fine_tuning, origin
@@ -36,10 +39,24 @@ class Plan(NamedTuple):
     networks: trial.Networks
     continues: Record | None  # What the folder held.
 
+    def step(self, world: World = ALONE, dtype: torch.dtype | None = None) -> Step:
+        config = self.config
+        return build.step(
+            config,
+            self.images,
+            torch.device(config.device),
+            own=self.own,
+            networks=self.networks,
+            loader=config.loader,
+            micro_batch=config.micro_batch,
+            world=world,
+            dtype=dtype,
+        )
+
 
 def _check_same_recipe(given: Mapping[str, Any], own: Own, old: Config, folder: RunFolder) -> None:
     own.check_networks(old, folder.path)
-    if own.settings()["own_terms"] != old.own_terms:
+    if own.terms != old.own_terms:
         raise UserError(f"{folder.path} needs the terms that it was trained with: {old.own_terms or 'none'}")
     if differences := fields.differences(given, old, fields.names(Recipe)):
         advice = "Choose a new --out"
@@ -47,6 +64,16 @@ def _check_same_recipe(given: Mapping[str, Any], own: Own, old: Config, folder: 
             data = "" if "data" in given or origin.is_in_memory(old) else f" --data {quoted(old.data)}"
             advice += f", and add --init-from {quoted(folder.path)}{data} to keep its weights"
         raise UserError(f"{folder.path} was trained with {differences}. {advice}")
+
+
+def _new(given: Mapping[str, Any], source: Source, own: Own, world: World, download: bool) -> Config:
+    config = resolve.new(given, source, own, world.size)
+    if config.backbone == "none" or "preset" in given or config.backbone_weights:
+        return config
+    if not (cause := world.from_first(lambda: frozen_stage.why_missing(download))):
+        return config
+    print(f"Using --preset fast, whose critic on pixels learns photos more slowly: {cause}.", file=sys.stderr)
+    return resolve.new({**given, "preset": "fast"}, source, own, world.size)
 
 
 def _check_machine(config: Config, folder: RunFolder | None, world: World) -> None:
@@ -69,6 +96,9 @@ def _metric(config: Config, world: World, load: bool) -> Metric | None:
 
 
 def _agreed(config: Config, images: Images, world: World) -> Config:
+    # With --max-seconds, the schedule follows from an estimate of the card's speed.
+    timing = {name: getattr(config, name) for name in ("anneal", "warm_up") if config.max_seconds}
+    config = dataclasses.replace(config, **world.from_first(lambda: timing))
     mine = fields.to_json(config, Recipe), images.fingerprint
     if world.from_first(lambda: mine) != mine:
         raise UserError(f"rank {world.rank} has other images, flags or hardware than rank 0")
@@ -100,13 +130,13 @@ def make(
         if "init_from" in given:
             given = world.from_first(lambda: fine_tuning.inherited(given, own)) | given
         source = open_source("demo" if data is None else data, not dry_run)
-        config = resolve.new(given, source, own, world.size)
+        config = _new(given, source, own, world, not dry_run)
     own.check_loss(config)
     _check_machine(config, folder, world)
     networks = trial.networks(config, own, world.size)
     metric = _metric(config, world, load=not dry_run)
     backbone = frozen_stage.loaded(config) if config.backbone != "none" and not dry_run else None
-    chosen = fields.names(Config) if found else given
+    chosen = fields.names(Config) if found else flags
     config = resolve.estimated(networks.costs, metric, source.count, chosen, world.size)
 
     images, report = prepare(

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 
@@ -11,9 +11,9 @@ from torch import nn
 
 from relfast import models
 from relfast.data.prepare import shortened
-from relfast.engine import accelerate
+from relfast.engine import accelerate, pace
 from relfast.engine.step import Step
-from relfast.recipes import build
+from relfast.recipes import schedule
 from relfast.recipes.config import Config
 from relfast.runs import fine_tuning, log, report
 from relfast.runs.checkpoints import Progress, Save
@@ -28,6 +28,7 @@ from relfast.system.errors import UserError
 from relfast.system.world import World
 
 _LONGEST_NAME = 50  # Characters of the data's name in a new folder's.
+_TIMING_SHARE, _LONGEST_TIMING = 0.01, 3.0  # Of --max-seconds, and in seconds.
 
 
 def _new_folder(config: Config) -> Path:
@@ -80,6 +81,18 @@ def _critic(plan: Plan, step: Step) -> nn.Module:
     return critic
 
 
+def _fitted_to_the_clock(
+    config: Config, given: Collection[str], step: Step, take_step: Callable[[int], None]
+) -> Config:
+    """Gives the step the schedule for as many steps as this machine takes in --max-seconds."""
+    if not config.max_seconds or not config.anneal or "anneal" in given:
+        return config
+    budget = min(_TIMING_SHARE * config.max_seconds, _LONGEST_TIMING)
+    config = schedule.fitted(config, config.max_seconds / pace.seconds_a_step(step, take_step, budget), given)
+    step.schedule.replace(partial(schedule.schedule, config))
+    return config
+
+
 def train(
     plan: Plan,
     given: Collection[str],
@@ -96,16 +109,7 @@ def train(
     print(report.data(plan, given, shortened(plan.report)))
     report.introduce(plan, folder, world.size)
     with hardware.prepared(device), contextlib.ExitStack() as held:
-        step = build.step(
-            config,
-            plan.images,
-            device,
-            own=plan.own,
-            networks=plan.networks,
-            loader=config.loader,
-            micro_batch=config.micro_batch,
-            world=world,
-        )
+        step = plan.step(world)
         scorer, progress = Scorer(plan, step), _restore(plan, folder, step, held)
         run, recorder = Run(config, folder, progress, scorer.sampler, partial(_critic, plan, step)), None
 
@@ -119,8 +123,11 @@ def train(
         loop = Loop(config, step, scorer, recorder, progress, started)
         compiles = config.compile == "on" and not loop.finished()
         take_step, compiled = accelerate.prepare(step, compiles)
-        if compiles and not compiled and world.is_first:
-            folder.write(dataclasses.replace(config, compile="off"), plan.images.fingerprint)
+        if not plan.continues:
+            run.config = _fitted_to_the_clock(config, given, step, take_step)
+        recorded = dataclasses.replace(run.config, compile="off") if compiles and not compiled else run.config
+        if recorded != config and world.is_first:
+            folder.write(recorded, plan.images.fingerprint)
         run.signal = loop.run(take_step)
         run.detach()
         if world.is_first:

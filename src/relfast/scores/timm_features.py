@@ -32,7 +32,7 @@ class TimmFeatures(Network):
             network = timm.create_model(name, num_classes=0, **options)
         self._config: dict = network.pretrained_cfg  # type: ignore[assignment]
         self._network = network.eval().requires_grad_(False).to(device).to(memory_format=torch.channels_last)
-        self._size = _DINOV2_SIZE if is_dinov2 else self._config["input_size"][1:]
+        self.size = _DINOV2_SIZE if is_dinov2 else self._config["input_size"][1:]
         self._mean, self._std = (
             255 * torch.tensor(self._config[k], device=device).view(3, 1, 1) for k in ("mean", "std")
         )
@@ -48,4 +48,4 @@ class TimmFeatures(Network):
 
     def _features(self, images: Tensor) -> Tensor:
         x = ((images - self._mean) / self._std).contiguous(memory_format=torch.channels_last)
-        return self._network(F.interpolate(x, self._size, mode="bilinear", antialias=True))
+        return self._network(F.interpolate(x, self.size, mode="bilinear", antialias=True))

@@ -26,6 +26,10 @@ class Feed:
             self._start = step
         self._expected = step + 1
 
+    def replace(self, rows: Callable[[int, int], np.ndarray]) -> None:
+        """The table stays where it is, so a captured graph stays valid."""
+        self._rows, self._expected = rows, -1
+
     def next(self) -> Tensor:
         row = self._table.index_select(0, self._cursor)[0]
         self._cursor.add_(1)

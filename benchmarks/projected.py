@@ -1,0 +1,137 @@
+"""The baseline on photos: a small Projected GAN (Sauer et al., 2021) in stock PyTorch, tuned for a CPU.
+
+A DCGAN generator meets heads on three levels of a frozen ResNet-18 and one on the pixels at 32 px. It has
+`rasgan` with R1 + R2, Muon, augmentation, an averaged generator, channels-last, and bfloat16 where it is fast.
+"""
+
+import copy
+import math
+
+import timm
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+from torch.fx.experimental.optimization import fuse
+
+from relfast import reference
+from relfast.data import augment
+from relfast.engine import half, muon
+from relfast.system import hardware
+
+_BATCH, _NOISE, _PIXELS = 16, 128, 32
+_RATE_OF_GENERATOR, _RATE_OF_CRITIC, _PENALTY, _AVERAGE = 2e-3, 1e-3, 160, 0.05
+
+
+def _generator(side: int) -> nn.Module:
+    widths = [min(side * 2 >> level, 256) for level in range(side.bit_length() - 3)]
+    network = nn.Sequential(nn.Linear(_NOISE, 16 * widths[0], bias=False), nn.Unflatten(1, (-1, 4, 4)))
+    for inputs, outputs in zip(widths, [*widths[1:], 3], strict=True):
+        doubling = nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=False)
+        network.extend([nn.BatchNorm2d(inputs), nn.ReLU(inplace=True), doubling])
+    for weight in network.parameters():
+        if weight.ndim > 1:
+            nn.init.normal_(weight, 0, 0.02)
+    return network.append(nn.Tanh())
+
+
+def _head(view: Tensor, width: int) -> nn.Module:
+    """A 4×4 map of logits."""
+    network, inputs = nn.Sequential(), view.shape[1]
+    for _ in range(view.shape[2].bit_length() - 3):
+        network.extend([nn.Conv2d(inputs, width, 4, 2, 1), nn.LeakyReLU(0.2, inplace=True)])
+        inputs, width = width, min(2 * width, 128)
+    return network.append(nn.Conv2d(inputs, 1, 1))
+
+
+def _backbone() -> fx.GraphModule:
+    network = timm.create_model(
+        "resnet18.a1_in1k", pretrained=True, features_only=True, out_indices=(1, 2, 3)
+    )
+    return fuse(network.eval()).requires_grad_(False)  # type: ignore[return-value]
+
+
+class _Muon:
+    """With Adam for whatever is no matrix."""
+
+    def __init__(self, network: nn.Module, dtype: torch.dtype) -> None:
+        self._weights, self._dtype = list(network.parameters()), dtype
+        others = [weight for weight in self._weights if not self._is_matrix(weight)]
+        self._adam = torch.optim.Adam(others, betas=(0.0, 0.99), fused=True)
+
+    @staticmethod
+    def _is_matrix(weight: Tensor) -> bool:
+        return weight.ndim > 1 and len(weight) > 1
+
+    def descend(self, loss: Tensor, rate: float) -> None:
+        self._adam.zero_grad()
+        loss.backward(inputs=self._weights)
+        self._adam.param_groups[0]["lr"] = rate
+        self._adam.step()
+        for weight in filter(self._is_matrix, self._weights):
+            assert weight.grad is not None
+            direction, weight.grad = muon.orthogonalised(weight.grad.flatten(1), self._dtype), None
+            weight.data.add_(direction.reshape(weight.shape), alpha=-rate * math.sqrt(max(direction.shape)))
+
+
+class Projected:
+    def __init__(self, images: Tensor, seed: int) -> None:
+        """`images` is uint8, N×3×S×S, where S is a power of two from 128."""
+        torch.manual_seed(seed)
+        self._images, self._steps = images.contiguous(memory_format=torch.channels_last), 0
+        self._dtype = half.DTYPES[hardware.auto_precision(images.device)]
+        self._generator, self._backbone = _generator(images.shape[2]), _backbone().to(self._dtype)
+        levels = self._backbone(2.2 * self._reals(64))
+        self._means = [x.float().mean((0, 2, 3), keepdim=True).to(x) for x in levels]
+        self._spreads = [
+            (x.float().std((0, 2, 3), keepdim=True) + 0.1 * x.float().std()).to(x) for x in levels
+        ]
+        *levels, pixels = self._views(self._reals(2))
+        self._heads = nn.ModuleList([*(_head(level, 64) for level in levels), _head(pixels, 32)])
+        for network in (self._generator, self._backbone, self._heads):
+            network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._average = copy.deepcopy(self._generator).requires_grad_(False)
+        self._of_generator, self._of_critic = (
+            _Muon(self._generator, self._dtype),
+            _Muon(self._heads, self._dtype),
+        )
+
+    def _reals(self, count: int) -> Tensor:
+        return (self._images[torch.randint(len(self._images), [count])] / 127.5 - 1).to(self._dtype)
+
+    def _views(self, x: Tensor) -> list[Tensor]:
+        x = augment.augment(x, torch.rand(len(x), augment.UNIFORMS), augment.KINDS)
+        levels = zip(self._backbone(2.2 * x), self._means, self._spreads, strict=True)
+        return [*((y - mean) / spread for y, mean, spread in levels), F.adaptive_avg_pool2d(x, _PIXELS)]
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast("cpu", enabled=self._dtype == torch.bfloat16)
+
+    def _logits(self, views: list[Tensor]) -> list[Tensor]:
+        with self._autocast():
+            return [head(view).float() for head, view in zip(self._heads, views, strict=True)]
+
+    def step(self, progress: float) -> None:
+        """The rates fall to a fifth as `progress` goes from 0 to 1."""
+        share = 0.6 + 0.4 * math.cos(math.pi * progress)
+        with self._autocast():
+            generated = self._generator(torch.randn(_BATCH, _NOISE))
+        fakes = self._views(generated)  # One pass of the frozen backbone serves both updates.
+        sides = [
+            [x.detach().requires_grad_() for x in side] for side in (self._views(self._reals(_BATCH)), fakes)
+        ]
+        real, fake = map(self._logits, sides)
+        total = sum(logits.sum() / logits[0].numel() for logits in real + fake)
+        slopes = torch.autograd.grad(total, sides[0] + sides[1], create_graph=True)  # type: ignore[arg-type]
+        # Each slope counts by its view's size, so that one weight suits every head.
+        penalty = sum(g.float().square().sum() * g[0].numel() / 1024 for g in slopes) / _BATCH
+        loss = len(real) * reference.discriminator_loss(real, fake, "rasgan") + _PENALTY / 2 * penalty
+        self._of_critic.descend(loss, share * _RATE_OF_CRITIC)
+        loss = reference.generator_loss([x.detach() for x in real], self._logits(fakes), "rasgan")
+        self._of_generator.descend(loss, share * _RATE_OF_GENERATOR)
+        self._steps += 1
+        for ours, theirs in zip(self._average.parameters(), self._generator.parameters(), strict=True):
+            ours.lerp_(theirs.detach(), 1 - 0.5 ** (1 / (_AVERAGE * self._steps)))
+
+    def sample(self, count: int) -> Tensor:
+        images = torch.cat([self._average(noise) for noise in torch.randn(count, _NOISE).split(100)])
+        return images.add(1).mul(127.5).round().byte()
