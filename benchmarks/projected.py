@@ -1,7 +1,7 @@
 """The baseline on photos: a small Projected GAN (Sauer et al., 2021) in stock PyTorch, tuned for a CPU.
 
 A DCGAN generator meets heads on three levels of a frozen ResNet-18 and one on the pixels at 32 px. It has
-`rasgan` with R1 + R2, Muon, augmentation, an averaged generator, channels-last, and bfloat16 where it is fast.
+`rasgan` with R1 + R2, Muon, augmentation, an averaged generator, channels-last, and bfloat16 if it can.
 """
 
 import copy
@@ -14,8 +14,8 @@ from torch import Tensor, fx, nn
 from torch.fx.experimental.optimization import fuse
 
 from relfast import reference
-from relfast.data import augment
 from relfast.engine import half, muon
+from relfast.ops.plain_augment import KINDS, UNIFORMS, augment
 from relfast.system import hardware
 
 _BATCH, _NOISE, _PIXELS = 16, 128, 32
@@ -99,7 +99,7 @@ class Projected:
         return (self._images[torch.randint(len(self._images), [count])] / 127.5 - 1).to(self._dtype)
 
     def _views(self, x: Tensor) -> list[Tensor]:
-        x = augment.augment(x, torch.rand(len(x), augment.UNIFORMS), augment.KINDS)
+        x = augment(x, torch.rand(len(x), UNIFORMS), KINDS)
         levels = zip(self._backbone(2.2 * x), self._means, self._spreads, strict=True)
         return [*((y - mean) / spread for y, mean, spread in levels), F.adaptive_avg_pool2d(x, _PIXELS)]
 

@@ -1,10 +1,11 @@
 """The headline: how soon the defaults reach, on photos, the scores that two baselines have at their end.
 
 Each contender is a process with one thread, and its clock is its own CPU time in training. Stop this at any
-time: the same command keeps the contenders that have finished. Flags that it does not know go to relfast.train.
+time: the same command keeps what has finished. Flags that it does not know go to the defaults.
 """
 
 import argparse
+import hashlib
 import json
 import multiprocessing
 import time
@@ -29,7 +30,7 @@ from relfast.runs.scoring import Scorer
 from relfast.system import hardware
 
 _BASELINES = ("pixels", "stock")
-_MARKS = (1 / 30, 1 / 15, 1 / 8, 1 / 4, 1)  # The shares of the time at which relfast's defaults are scored.
+_MARKS = (40, 60, 79, 150, 225, 299)  # The seconds at which the defaults are also scored.
 
 
 class Relfast:
@@ -52,14 +53,15 @@ class Relfast:
 
 
 def _race(name: str, seed: int, args: argparse.Namespace, extra: list[str]) -> list[Line]:
-    path = args.out / f"{name}-{seed}.json"
+    extra = extra if name == "defaults" else ["--preset=fast"]
+    settings = hashlib.sha256(repr([args.data, args.seconds, extra]).encode()).hexdigest()[:8]
+    path = args.out / f"{name}-{seed}-{settings}.json"
     if path.exists():
         return json.loads(path.read_bytes())
     torch.set_num_threads(1)
     hardware.prepare(torch.device("cpu"))
     flags = [f"--data={args.data}", "--size=128", f"--seed={seed}", f"--max-seconds={args.seconds}"]
-    flags += extra if name == "defaults" else ["--preset=fast"]
-    run = planned(*flags, "--channels=3", "--device=cpu", "--metric=none")
+    run = planned(*flags, *extra, "--device=cpu", "--metric=none")
     contender: Projected | Relfast
     if name == "stock":
         contender = Projected(torch.from_numpy(run.images.all()).permute(0, 3, 1, 2), seed)
@@ -67,8 +69,8 @@ def _race(name: str, seed: int, args: argparse.Namespace, extra: list[str]) -> l
         contender = Relfast(run)
         contender.fit_schedule(args.seconds)
     judge, lines, steps, seconds = Judge(run.images), [], 0, 0.0
-    for mark in _MARKS if name == "defaults" else [1]:
-        while seconds < mark * args.seconds:
+    for mark in [*(x for x in _MARKS if name == "defaults" and x < args.seconds / 2), args.seconds]:
+        while seconds < mark:
             start = time.process_time()
             contender.step(seconds / args.seconds)
             steps, seconds = steps + 1, seconds + time.process_time() - start

@@ -11,6 +11,7 @@
 #include <optional>
 #include <tuple>
 
+#include "augment.h"
 #include "loss.h"
 #include "norm_penalty.h"
 
@@ -171,8 +172,52 @@ Tensor norm_penalty_backward(const Tensor& upstream, const Tensor& norms, const 
   return gradient;
 }
 
+template <class Device, class In, class Out, bool kBackward>
+void run_augment(const Device& device, const Augmentation<In, Out, kBackward>& job, Out* results) {
+  if (job.recolours) device.reduce(ImageMeans<In, Out, kBackward>{job});
+  device.map(Augment<In, Out, kBackward>{job, results});
+}
+
+template <class Device>
+Tensor augment(const Tensor& pixels, const Tensor& uniforms, ScalarType dtype, bool backward, int64_t first,
+               bool flips, bool recolours, int64_t reach_down, int64_t hole_down, int64_t reach_across,
+               int64_t hole_across) {
+  const bool is_bytes = pixels.scalar_type() == ScalarType::Byte && !backward;
+  check(pixels, pixels, is_bytes ? ScalarType::Byte : dtype);
+  check(uniforms, pixels, ScalarType::Float);
+  STD_TORCH_CHECK(pixels.dim() == 4 && pixels.numel() > 0 && pixels.size(3) <= kMostChannels &&
+                      pixels.numel() / pixels.size(0) <= INT32_MAX,
+                  "expected images with up to four channels, which come last");
+  STD_TORCH_CHECK(uniforms.dim() == 2 && uniforms.size(0) == pixels.size(0) && first >= 0 &&
+                      first + kUniforms <= uniforms.size(1),
+                  "too few uniform numbers");
+  STD_TORCH_CHECK(is_bytes || !flips, "only uint8 images are flipped");
+  const Tensor results = torch::stable::new_empty(pixels, pixels.sizes(), dtype);
+  const Tensor means = new_wide(results, {pixels.size(0)});
+  const Axis down{int(pixels.size(1)), int(reach_down), int(hole_down)};
+  const Axis across{int(pixels.size(2)), int(reach_across), int(hole_across)};
+  const int64_t stride = uniforms.size(1);
+  const float* numbers = in<float>(uniforms);
+  const Device device(pixels);
+  with_dtype(results, [&](auto zero) {
+    using Out = decltype(zero);
+    const auto run = [&](auto value, auto is_backward) {
+      using In = decltype(value);
+      const Augmentation<In, Out, decltype(is_backward)::value> job{
+          pixels.size(0), down, across, int(pixels.size(3)), recolours, in<In>(pixels), numbers + first,
+          flips ? numbers + stride - 1 : nullptr, stride, out<Wide<Out>>(means)};
+      run_augment(device, job, out<Out>(results));
+    };
+    if (is_bytes) return run(uint8_t{}, std::false_type{});
+    if (backward) return run(zero, std::true_type{});
+    return run(zero, std::false_type{});
+  });
+  return results;
+}
+
 template <class Device, class Library>
 void register_ops(Library& library) {
+  library.impl("augment", TORCH_BOX(&augment<Device>));
   library.impl("loss", TORCH_BOX(&loss<Device>));
   library.impl("loss_backward", TORCH_BOX(&loss_backward<Device>));
   library.impl("norm_penalty", TORCH_BOX(&norm_penalty<Device>));

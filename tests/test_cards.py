@@ -267,13 +267,13 @@ def test_regrouping_keeps_every_image_in_its_place(sizes):
 def test_a_gpu_generates_large_batches_that_fit_it(machine, name, fewest, most):
     machine(name)
     sampler = SimpleNamespace(architecture=default_config(), device=GPU)
-    assert fewest <= Generated(sampler)._batch() <= most
+    assert fewest <= sampler.batch <= most
 
 
 def test_ranks_with_unlike_batches_generate_the_samplers_own_images(monkeypatch):
     sampler = Sampler(Architecture(size=Size(16, 16), generator_width=4, classes=3)).double()
     shares = []
     for rank, batch in enumerate([4, 100, 3]):
-        monkeypatch.setattr(Generated, "_batch", lambda self, batch=batch: batch)
+        monkeypatch.setattr(Sampler, "batch", batch)
         shares += Generated(sampler).batches(23, World(rank, 3))
     assert torch.equal(torch.cat(shares), sampler.sample(23, seed=1))

@@ -14,14 +14,14 @@ import torch
 
 from relfast.engine import self_check
 from relfast.ops import extension
-from tests import test_losses, test_norm_penalty
+from tests import test_augment, test_losses, test_norm_penalty
 from tests.helpers import FUSED_LOSSES, TOLERANCES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs glibc's ucontext")
 
 TESTS, TORCH = Path(__file__).parent, Path(torch.__file__).parent
 CSRC = TESTS.parent / "csrc"
-OPS = ["loss", "loss_backward", "norm_penalty", "norm_penalty_backward"]
+OPS = ["augment", "loss", "loss_backward", "norm_penalty", "norm_penalty_backward"]
 # An expression of the source, and a wrong one. Building takes seconds, so one build holds them all.
 FAULTS = [
     ("part * kThreads + threadIdx.x", "part + threadIdx.x"),
@@ -105,6 +105,12 @@ def test_batches_of_unlike_lengths_match_the_reference(options, dtype):
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 def test_the_penalty_matches_the_reference_at_every_launch_shape(shape, dtype):
     test_norm_penalty.assert_matches_reference(torch.randn(shape).to(dtype), 1.0)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("shape", test_augment.SHAPES, ids=str)
+def test_augmentation_matches_the_reference(shape, dtype):
+    test_augment.assert_matches_reference(shape, dtype, "cpu")
 
 
 @pytest.mark.parametrize("number", range(1, len(FAULTS) + 1), ids=[wrong for _, wrong in FAULTS])

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from relfast import reference
-from relfast.data.augment import KINDS, augment
 from relfast.engine import muon
+from relfast.ops.plain_augment import KINDS, augment
 from relfast.recipes import presets
 from relfast.recipes.config import Recipe
 from relfast.recipes.schedule import schedule

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from relfast import reference
 from relfast.engine.step import Step
+from relfast.ops import augment, plain_augment
 from relfast.ops.losses import discriminator_loss
 from relfast.ops.norm_penalty import gradient_norm_penalty
 
@@ -19,6 +20,7 @@ _OPS: dict[str, Callable[..., Tensor]] = {
 # Between them they have every family and every form, and the sizes reach each way of launching.
 _LOSSES = {"rasgan": (33, 4100), "rlsgan": (33, 4100), "hinge": (33,), "wgan": (33,)}
 _GRADIENT_SHAPES = [(2, 3, 5, 7), (5, 3, 40, 41)]
+_IMAGE_SHAPES = [(2, 1, 9, 12), (4, 3, 44, 48)]
 
 _CHECKED_STEP = 20  # Not one that a compiler or a capture has seen.
 _TF32_EPSILON = 2**-10
@@ -44,16 +46,38 @@ def _value_and_gradients(op: Callable[..., Tensor], tensors: list[Tensor], rest:
     return [x.detach().cpu().double() for x in (value, *torch.autograd.grad(-1.5 * value, tensors))]
 
 
-def kernels(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Where the fused ops differ from the reference, which runs on the CPU in float64."""
+@torch.enable_grad()
+def _augmented(op: Callable[..., Tensor], like: Tensor, shape: tuple[int, ...]) -> list[Tensor]:
+    """Reals, fakes, and the gradient at the fakes."""
+    stream = torch.Generator().manual_seed(0)
+    uniforms = torch.rand(shape[0], 2 * plain_augment.UNIFORMS, generator=stream).to(like.device)
+    pixels = torch.randint(256, shape, dtype=torch.uint8, generator=stream).to(like.device)
+    reals = op(pixels, uniforms, plain_augment.KINDS, like.dtype, flips=True)
+    x = (pixels.to(like) / 256).requires_grad_()  # Every precision holds these exactly.
+    fakes = op(x, uniforms, plain_augment.KINDS, like.dtype, first=plain_augment.UNIFORMS)
+    return [y.detach().cpu().double() for y in (reals, fakes, *torch.autograd.grad(fakes, x, x.detach()))]
+
+
+def _comparisons(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, torch.dtype, list, list]]:
     for name, tensors, rest in _kernel_cases(dtype, torch.Generator().manual_seed(0)):
         actual = _value_and_gradients(_OPS[name], [x.to(device) for x in tensors], rest)
         expected = _value_and_gradients(getattr(reference, name), [x.double() for x in tensors], rest)
-        tolerance = max(1e-4, torch.finfo(tensors[0].dtype).eps)
+        yield " ".join([name, *rest]), tensors[0].dtype, actual, expected
+    for each in dict.fromkeys([torch.float32, dtype]):
+        for shape in _IMAGE_SHAPES:
+            actual = _augmented(augment.augmented, torch.empty(0, dtype=each, device=device), shape)
+            expected = _augmented(plain_augment.augmented, torch.empty(0, dtype=torch.float64), shape)
+            yield "augmentation", each, actual, expected
+
+
+def kernels(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Where the fused ops differ from the reference, which runs on the CPU in float64."""
+    for name, precision, actual, expected in _comparisons(device, dtype):
+        tolerance = max(1e-4, torch.finfo(precision).eps)
         for ours, theirs in zip(actual, expected, strict=True):
             error = ((ours - theirs).abs().max() / theirs.abs().max()).item()
             if not error <= tolerance:  # NaN fails too.
-                return f"{' '.join([name, *rest])} differs from the reference by {error:.1%}"
+                return f"{name} differs from the reference by {error:.1%}"
     return None
 
 

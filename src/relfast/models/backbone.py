@@ -74,7 +74,7 @@ def _patches(x: Tensor, side: int) -> Tensor:
 
 
 def _by_blocks(first: nn.Conv2d) -> nn.Module:
-    """The 7×7 convolution of stride 2 as a 4×4 one on blocks of 2×2 pixels, which halves its backward pass."""
+    """The 7×7 convolution of stride 2 as a 4×4 one on 2×2 blocks, which halves its backward pass."""
     convolution = nn.utils.skip_init(nn.Conv2d, 12, first.out_channels, 4)
     convolution.weight.copy_(F.pixel_unshuffle(F.pad(first.weight, (1, 0, 1, 0)), 2))
     convolution.bias = first.bias
@@ -90,8 +90,7 @@ class Backbone(nn.Module):
         super().__init__()
         with torch.random.fork_rng(devices=[]):
             self.resnet = resnet18().eval()
-        # A fourth level, or the third's second block, costs more time than it saves.
-        del self.resnet.layer4, self.resnet.fc, self.resnet.layer3[1]
+        del self.resnet.layer4, self.resnet.fc
         self._views, self._octaves = views(a), _octaves(a)
         self.gains = nn.ParameterList(torch.full((v.channels, 1, 1), v.scale) for v in self._views)
         self.shifts = nn.ParameterList(torch.zeros(v.channels, 1, 1) for v in self._views)

@@ -12,7 +12,8 @@ from relfast.models.architecture import Architecture
 from relfast.models.layers import BuiltIn, Unflatten, shares
 
 _WIDEST, _STYLE = 256, 128
-_COARSE_STAGES = 4  # Up to about 64 px.
+# The numbers of the stages that double a picture to about 64, 128 and 256 px.
+_FIRST_DETAILED, _FIRST_NARROW, _FIRST_SMOOTH = 3, 4, 5
 critic = dcgan.critic
 
 
@@ -30,31 +31,31 @@ class _SmoothDoubling(nn.ConvTranspose2d):
 class _Stage(nn.Module):
     """Doubles the feature map, and the picture so far."""
 
-    def __init__(self, inputs: int, outputs: int, channels: int, is_coarse: bool) -> None:
+    def __init__(self, inputs: int, outputs: int, channels: int, number: int) -> None:
         super().__init__()
+        self._adds_detail = outputs == channels or number >= _FIRST_DETAILED
         self.norm = nn.BatchNorm2d(inputs, affine=False, track_running_stats=False)
         self.style = nn.Linear(_STYLE, 2 * inputs)
         self.to_picture = nn.Conv2d(inputs, channels, 1, bias=False)
         self.double_size = (
             nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=False)
-            if is_coarse
+            if number < _FIRST_SMOOTH
             else _SmoothDoubling(inputs, outputs, 3, bias=False)
         )
 
     def forward(self, x: Tensor, picture: Tensor | None, style: Tensor) -> tuple[Tensor, Tensor]:
         gain, shift = self.style(style)[..., None, None].chunk(2, 1)
-        x = torch.addcmul(shift, self.norm(x), 1 + gain).relu_()
+        x = (self.norm(x) * (1 + gain)).add_(shift).relu_()
         picture = self.to_picture(x) if picture is None else picture + self.to_picture(x)
-        x = self.double_size(x)
-        # The last stage has only these channels. It keeps its part in the picture when a run grows past it.
-        detail = x[:, : picture.shape[1]]
-        return x, F.interpolate(picture, scale_factor=2, mode="bilinear") + detail
+        x, picture = self.double_size(x), F.interpolate(picture, scale_factor=2, mode="bilinear")
+        # These are all the channels of the last stage. They stay in the picture when a run grows past it.
+        return x, picture + x[:, : picture.shape[1]] if self._adds_detail else picture
 
 
 def _widths(a: Architecture) -> list[int]:
-    """They do not depend on the image's size, so a run can grow. The narrowest is reached at about 64 px."""
+    """They do not depend on the image's size, so a run can grow."""
     narrowest = max(a.generator_width, a.channels)
-    doublings = (max(0, _COARSE_STAGES - stage) for stage in range(a.halvings))
+    doublings = (max(0, _FIRST_NARROW - stage) for stage in range(a.halvings))
     return [min(narrowest << doubling, max(_WIDEST, narrowest)) for doubling in doublings]
 
 
@@ -66,7 +67,7 @@ class Generator(BuiltIn):
         self.stem = nn.Linear(a.noise, widths[0] * a.base[0] * a.base[1], bias=False)
         self.unflatten = Unflatten(a.base)
         self.stages = nn.ModuleList(
-            _Stage(inputs, outputs, a.channels, number < _COARSE_STAGES)
+            _Stage(inputs, outputs, a.channels, number)
             for number, (inputs, outputs) in enumerate(pairwise([*widths, a.channels]))
         )
         for layer in self.modules():

@@ -33,10 +33,8 @@ def _tensors(path: Path) -> dict[str, Tensor]:
 
 def downloaded(name: str, repository: str, advice: str) -> Path:
     """Fetched here because timm would fall back on pickled weights, and ignore RELFAST_OFFLINE."""
-    try:
-        from huggingface_hub import hf_hub_download
-    except ImportError:
-        raise UserError(f"getting the weights of {name} needs timm. Run: pip install timm") from None
+    from huggingface_hub import hf_hub_download
+
     try:
         return Path(hf_hub_download(repository, "model.safetensors", local_files_only=offline()))
     except Exception as error:  # The hub's client raises many kinds, from more than one HTTP library.

@@ -25,6 +25,12 @@ torch.library.define("relfast::norm_penalty", "(Tensor values, float target) -> 
 torch.library.define(
     "relfast::norm_penalty_backward", "(Tensor upstream, Tensor norms, Tensor values, float target) -> Tensor"
 )
+torch.library.define(
+    "relfast::augment",
+    "(Tensor pixels, Tensor uniforms, ScalarType dtype, bool backward, int first, bool flips, "
+    "bool recolours, int reach_down, int hole_down, int reach_across, int hole_across) -> Tensor",
+)
+augment = torch.ops.relfast.augment.default
 loss = torch.ops.relfast.loss.default
 loss_backward = torch.ops.relfast.loss_backward.default
 norm_penalty = torch.ops.relfast.norm_penalty.default
@@ -42,6 +48,7 @@ torch.library.register_fake(
     loss_backward, lambda _, __, first, second, *___: (torch.empty_like(first), torch.empty_like(second))
 )
 torch.library.register_fake(norm_penalty_backward, lambda _, __, values, ___: torch.empty_like(values))
+torch.library.register_fake(augment, lambda pixels, _, dtype, *__: torch.empty_like(pixels, dtype=dtype))
 
 
 def build_facts() -> dict[str, str]:

@@ -6,15 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from relfast.data import augment, loaders
+from relfast.data import loaders
 from relfast.data.images import Images
 from relfast.data.order import Order
 from relfast.engine.batch import Batch
+from relfast.ops import augment, plain_augment
 from relfast.recipes.config import Recipe
 from relfast.system.feed import Feed
 from relfast.system.world import World
 
-_UNIFORMS = 2 * augment.UNIFORMS + 1  # For a real image's augmentation, a fake's, and the real one's flip.
+# For a real image's augmentation, a fake's, and the real one's flip.
+_UNIFORMS = 2 * plain_augment.UNIFORMS + 1
 
 
 class ImageBatches:
@@ -85,21 +87,21 @@ class ImageBatches:
         labels = like.new_zeros(size, dtype=torch.int64) if self._labels else None
         return Batch(images, like.new_zeros(pictures, like.shape[2]), like.new_zeros(size), labels, None)
 
-    def _shown(self, x: Tensor, uniforms: Tensor | None) -> Tensor:
-        if uniforms is not None:
-            x = augment.augment(x, uniforms, augment.kinds(self._recipe.augment))
+    def _shown(self, x: Tensor, batch: Batch, dtype: torch.dtype, first: int, flips: bool) -> Tensor:
+        if batch.uniforms is None:
+            x = plain_augment.scaled(x, dtype)
+        else:
+            x = augment.augmented(
+                x, batch.uniforms, plain_augment.kinds(self._recipe.augment), dtype, first, flips
+            )
         if self._recipe.pack == 1:
             return x
         # Neighbours are joined along their channels, which stay last.
         return x.unflatten(0, (-1, self._recipe.pack)).permute(0, 3, 4, 1, 2).flatten(3).permute(0, 3, 1, 2)
 
     def reals(self, batch: Batch, dtype: torch.dtype) -> Tensor:
-        images, uniforms = batch.images, batch.uniforms
-        if uniforms is not None and self._recipe.flip == "on":
-            images = torch.where(uniforms[:, -1, None, None, None] < 0.5, images.flip(3), images)
-        x = images.to(torch.promote_types(dtype, torch.float32)).div_(127.5).sub_(1).to(dtype)
-        return self._shown(x, None if uniforms is None else uniforms[:, : augment.UNIFORMS])
+        return self._shown(batch.images, batch, dtype, 0, self._recipe.flip == "on")
 
     def fakes(self, batch: Batch, generated: Tensor) -> Tensor:
-        uniforms = None if batch.uniforms is None else batch.uniforms[:, augment.UNIFORMS : -1]
-        return self._shown(generated.contiguous(memory_format=torch.channels_last), uniforms)
+        images = generated.contiguous(memory_format=torch.channels_last)
+        return self._shown(images, batch, images.dtype, plain_augment.UNIFORMS, flips=False)

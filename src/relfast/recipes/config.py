@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from relfast.data import augment
 from relfast.data.rules import DATA_VERSION
 from relfast.losses import names
 from relfast.models.architecture import Architecture
+from relfast.ops import plain_augment
 from relfast.scores.swd import MOST_SWD_SAMPLES
 from relfast.system.errors import UserError
 from relfast.system.fields import Group, Switch, setting
@@ -104,7 +104,7 @@ class Showing(Group):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        augment.kinds(self.augment)
+        plain_augment.kinds(self.augment)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,7 +140,7 @@ class Limits(Group):
 
     data: str = setting("demo", "a folder, an archive, an array, demo, or a set such as cifar10")
     steps: int | None = setting(None, "stop after this many steps in all; default: the preset's", 1)
-    max_seconds: float | None = setting(None, "stop after this many seconds of training in all", 0.001)
+    max_seconds: float | None = setting(None, "train for this many seconds in all; default: no limit", 0.001)
     target_score: float | None = setting(None, "stop at this score or a lower one", 0)
 
 
@@ -171,7 +171,7 @@ class Recording(Group):
     metric_weights: str | None = setting(None, "the metric's weights as a file, in place of a download")
     tensorboard: Switch = setting("off", "also log to TensorBoard")
     log_every: int = setting(100, "steps between lines of metrics.jsonl", 1)
-    eval_every: int = setting(1000, "steps between scores and sample grids", 1)
+    eval_every: int = setting(1000, "steps between scores", 1)
     checkpoint_every: int | None = setting(None, "steps between saves, which also come every two minutes", 1)
 
 

@@ -13,12 +13,11 @@ from relfast.system.errors import unknown
 from relfast.system.size import Size
 
 Values = dict[str, Any]
-DEFAULT = "fast"
 _LARGEST_DEFAULT_SIDE = {"cpu": 128, "cuda": 256}
 _SMALL_SET = 10_000  # Images.
 _STEPS = {"cpu": (20_000, 8000), "cuda": (100_000, 50_000)}  # For a large set, and for a small one.
 _DEMO_STEPS = 2500
-_PHOTO_STEPS = {"cpu": 4000, "cuda": 20_000}
+_PHOTO_STEPS = {"cpu": 6000, "cuda": 20_000}
 _PHOTO_LOSS = "rasgan-r1r2"
 _SMALLEST_PHOTO_SIDE = 64
 # Any other value of these asks for something that `photos` cannot do, or was not tuned for.
@@ -123,7 +122,7 @@ def photos(situation: Situation) -> Values:
             "size": size,
             "loss": _PHOTO_LOSS,
             "noise": 32,
-        "generator_width": 16,
+            "generator_width": 16,
             "critic_width": 64,
             "critic_norm": "none" if split_penalty(flags.get("loss", _PHOTO_LOSS))[1] else "spectral",
             "penalty_weight": 0.12,
@@ -132,6 +131,7 @@ def photos(situation: Situation) -> Values:
             "lr_generator": 4e-3,
             "anneal": steps,
             "average": 0.05,
+            "augment": "colour,translation",
             "steps": steps,
         }
     )

@@ -11,7 +11,7 @@ _QUIET = 0.1  # What multiplies the new weights beside the old ones, so that the
 
 
 def sizes(old: Config) -> list[Size]:
-    """Those that a run can start from this one's networks at. Each doubling adds layers and keeps the rest."""
+    """The sizes that this run's networks can go on at. Each doubling adds layers and keeps the rest."""
     # The standard CNN has as many layers at any size, so they would all have another job.
     if old.arch == "standard" or "on" in (old.own_generator, old.own_critic):
         return [old.size]
@@ -34,7 +34,7 @@ def old_names(old: Config, new: Config) -> dict[str, str]:
     """For each weight of the grown networks that has the job of an old one, that one's name."""
     names = {}
     for (role, ours), theirs in zip(_parameters(new).items(), _parameters(old).values(), strict=True):
-        # A modulated generator and a backbone's heads only gain layers. The others' last one meets the pixels.
+        # A modulated generator and a backbone's heads only gain layers. The others lose their outermost.
         if (old.arch != "modulated") if role == "generator" else (old.backbone == "none"):
             theirs = [name for name in theirs if name.split(".")[0] != theirs[-1].split(".")[0]]
         names |= {f"{role}.weights.{a}": f"{role}.weights.{b}" for a, b in zip(ours, theirs, strict=False)}

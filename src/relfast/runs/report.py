@@ -7,7 +7,7 @@ import torch
 
 from relfast import scores
 from relfast.data import demo
-from relfast.recipes import memory, presets
+from relfast.recipes import memory
 from relfast.recipes.config import CUSTOM
 from relfast.runs import forecast, log
 from relfast.runs.display import duration, how_to_shorten
@@ -24,7 +24,7 @@ def data(plan: Plan, given: Collection[str], lines: Sequence[str]) -> str:
     kind = {1: "grey images", 3: "images", 4: "images with alpha"}[config.channels]
     first = f"Data:   {config.data}, {plan.images.count:,} {kind} at {config.size}"
     is_fixed = plan.continues or "size" in given or config.init_from or config.own_generator == "on"
-    if not is_fixed and config.preset in (presets.DEFAULT, "photos") and config.data != "demo":
+    if not is_fixed and config.preset in ("fast", "photos") and config.data != "demo":
         first += " (chosen from the data; --size changes it)"
     return "\n        ".join([first, *lines])
 

@@ -9,10 +9,7 @@ from torch import Tensor
 
 from relfast.data.images import Images
 from relfast.models.sampler import Sampler
-from relfast.system import hardware
 from relfast.system.world import ALONE, World
-
-_MOST_GENERATED = 512
 
 
 class ImageSet(Protocol):
@@ -23,14 +20,6 @@ class ImageSet(Protocol):
 class Generated(NamedTuple):
     sampler: Sampler
     seed: int = 1  # The grids have 0.
-
-    def _batch(self) -> int:
-        a, device = self.sampler.architecture, self.sampler.device
-        if device.type == "cpu":
-            return a.size.batch  # Its caches favour small ones.
-        # At most, four float32 maps of the generator's width are alive at the image's size.
-        bytes_each = 16 * max(a.generator_width, a.channels) * a.size.width * a.size.height
-        return hardware.scoring_batch(device, bytes_each, _MOST_GENERATED)
 
     def as_images(self, count: int) -> Images:
         """The first `count`, which are drawn when they are taken."""
@@ -45,7 +34,7 @@ class Generated(NamedTuple):
 
     def batches(self, count: int, world: World = ALONE) -> Iterator[Tensor]:
         # The shares go by image, as ranks with unlike cards have unlike batches.
-        share, batch = world.part(count), self._batch()
+        share, batch = world.part(count), self.sampler.batch
         for number, (noise, labels) in enumerate(self.sampler.inputs(count, self.seed, batch=batch)):
             mine = slice(max(0, share.start - number * batch), max(0, share.stop - number * batch))
             if len(noise[mine]):

@@ -1,4 +1,4 @@
-"""Differentiable augmentation, with the ranges of DiffAugment (Zhao et al., 2020).
+"""Differentiable augmentation in plain PyTorch, with the ranges of DiffAugment (Zhao et al., 2020).
 
 Reals and fakes get the same kinds, so the generator does not learn them.
 """
@@ -29,10 +29,15 @@ def _recoloured(x: Tensor, uniforms: Tensor) -> Tensor:
     return torch.addcmul(torch.addcmul(offset, grey, contrast * (1 - saturation)), x, contrast * saturation)
 
 
+def extents(length: int, chosen: tuple[str, ...]) -> tuple[int, int]:
+    """How far an image may move along a side of this length, and the length of its hole."""
+    return round(length / 8) * ("translation" in chosen), round(length / 2) * ("cutout" in chosen)
+
+
 def _axis(length: int, uniforms: Tensor, chosen: tuple[str, ...]) -> tuple[Tensor, Tensor, Tensor]:
     """For each image and position: where it is read from, whether that is inside, and whether it is cut."""
     positions = torch.arange(length, device=uniforms.device)
-    reach, hole = round(length / 8) * ("translation" in chosen), round(length / 2) * ("cutout" in chosen)
+    reach, hole = extents(length, chosen)
     source = positions + ((uniforms[:, :1] * (2 * reach + 1)).long() - reach)
     into_hole = positions - ((uniforms[:, 1:] * (length + 1)).long() - hole // 2)
     clamped = source.clamp(0, length - 1)
@@ -54,3 +59,27 @@ def augment(x: Tensor, uniforms: Tensor, chosen: tuple[str, ...]) -> Tensor:
         pixels = pixels.flatten(1, 2).gather(1, sources).view(pixels.shape)
     kept = rows_inside & columns_inside & ~(rows_cut & columns_cut)
     return (pixels * kept[..., None]).permute(0, 3, 1, 2)
+
+
+def scaled(images: Tensor, dtype: torch.dtype) -> Tensor:
+    """uint8 in [−1, 1]. Other images are there already."""
+    if images.dtype != torch.uint8:
+        return images
+    return images.to(torch.promote_types(dtype, torch.float32)).div_(127.5).sub_(1).to(dtype)
+
+
+def augmented(
+    images: Tensor,
+    uniforms: Tensor,
+    kinds: tuple[str, ...],
+    dtype: torch.dtype,
+    first: int = 0,
+    flips: bool = False,
+) -> Tensor:
+    """Images of uint8 or of `dtype`, as `dtype`. Each takes its row of `uniforms` from column `first` on.
+
+    `flips` is only for uint8. It mirrors the images whose last uniform is below a half.
+    """
+    if flips:
+        images = torch.where(uniforms[:, -1, None, None, None] < 0.5, images.flip(3), images)
+    return augment(scaled(images, dtype), uniforms[:, first : first + UNIFORMS], kinds)
