@@ -88,7 +88,7 @@ class Projected:
         *levels, pixels = self._views(self._reals(2))
         self._heads = nn.ModuleList([*(_head(level, 64) for level in levels), _head(pixels, 32)])
         for network in (self._generator, self._backbone, self._heads):
-            network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            network.to(memory_format=torch.channels_last)
         self._average = copy.deepcopy(self._generator).requires_grad_(False)
         self._of_generator, self._of_critic = (
             _Muon(self._generator, self._dtype),

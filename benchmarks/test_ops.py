@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import relfast
 from benchmarks import foreign_critics
 from benchmarks.stock import graphed
+from relfast.ops import augment, plain_augment
 
 # Written out, so that the baselines pay for none of relfast.reference's checks.
 FORMULAS = {
@@ -81,6 +82,18 @@ def test_norm_penalty(race, device, side, mode):
     race_op(
         race, "Norm penalty", f"32×3×{side}×{side}{mode}", relfast.gradient_norm_penalty, norm_penalty, [g]
     )
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("side", [32, 256])
+def test_augmentation(race, device, side, mode):
+    x = torch.randn(16, 3, side, side, device=device).contiguous(memory_format=torch.channels_last)
+    uniforms = torch.rand(len(x), plain_augment.UNIFORMS, device=device)
+    ours, plain = (
+        lambda x, op=op: op.augmented(x, uniforms, plain_augment.KINDS, x.dtype).sum()
+        for op in (augment, plain_augment)
+    )
+    race_op(race, "Augmentation", f"16×3×{side}×{side}{mode}", ours, plain, [x])
 
 
 CRITICS = {

@@ -34,6 +34,7 @@ FUSED_LOSSES = ["sgan", "rsgan", "rasgan", "lsgan", "rlsgan", "ralsgan", "hinge"
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 2**-7, torch.float16: 2**-10}
 
 TINY = {"generator_width": 4, "critic_width": 4, "batch_size": 4, "precision": "fp32"}
+TINY["anneal"] = 100  # So that a short run, extended, is the same as a longer one.
 TINY_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in TINY.items()]
 TINY_FLAGS += ["--device=cpu", "--eval-samples=16", "--size=16", "--metric=swd"]
 RUN = Path("run")

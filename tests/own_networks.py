@@ -14,6 +14,7 @@ TINY = {
     "eval_samples": 16,
     "metric": "swd",
     "noise": 6,
+    "anneal": 100,
 }
 
 

@@ -58,8 +58,31 @@ def test_a_class_starts_from_the_old_one_of_its_name(data, arch, axis):
 
 def test_init_from_is_advised_only_where_it_will_be_accepted(capsys):
     start("--steps=1")
-    assert "--init-from" not in error_of(train.main, ["--out=run", "--size=32"], capsys)
-    advice = error_of(train.main, ["--out=run", "--loss=hinge"], capsys)
+    assert "--init-from" not in error_of(train.main, ["--out=run", "--size=24"], capsys)
+    advice = error_of(train.main, ["--out=run", "--loss=hinge", "--size=32"], capsys)
     flags = shlex.split(advice.split(" add ")[1].removesuffix(" to keep its weights"))
-    train.main([*flags, "--loss=hinge", "--out=tuned", "--dry-run"])
+    train.main([*flags, "--loss=hinge", "--size=32", "--out=tuned", "--dry-run"])
     assert json.loads(capsys.readouterr().out)["images"] == 30
+
+
+@pytest.mark.parametrize(
+    ("arch", "kept"),
+    [
+        ("dcgan", {"generator.weights.4.weight": "4.weight", "critic.weights.6.weight": "2.weight"}),
+        ("resnet", {"generator.weights.3.weight": "3.weight", "critic.weights.9.weight": "3.weight"}),
+    ],
+)
+def test_a_grown_network_has_the_old_layers_at_their_resolutions(arch, kept):
+    start("--steps=2", "--average=0", f"--arch={arch}", "--conditional")
+    old = weights(RUN)[0]
+    start(*FROZEN, "--init-from=run", "--size=64", out=TUNED)
+    new = weights(TUNED)[0]
+    for name, layer in kept.items():
+        theirs = old[f"{name.split('.')[0]}.weights.{layer}"]
+        assert torch.equal(new[name][: len(theirs), : theirs.shape[1]], theirs)
+
+
+@pytest.mark.parametrize(("arch", "sizes"), [("dcgan", "16x16 or 32x32 or"), ("standard", "16x16, and")])
+def test_a_size_that_cannot_be_grown_to_names_those_that_can(capsys, arch, sizes):
+    start("--steps=1", f"--arch={arch}")
+    assert f"--size {sizes}" in error_of(train.main, ["--init-from=run", "--size=48"], capsys)

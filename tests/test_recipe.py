@@ -164,7 +164,7 @@ def test_the_defaults_follow_the_data():
     assert fast()["augment"] == "none" != fast(images=200)["augment"]
     assert fast(64, loss="rasgan-r1r2")["penalty_weight"] > fast(32, loss="rasgan-r1r2")["penalty_weight"]
     assert fast(64)["generator_width"] < fast(64)["critic_width"] == fast(32)["critic_width"]
-    assert fast(1024)["size"] == Size(64, 64)
+    assert fast(1024)["size"] == Size(128, 128)
 
 
 @pytest.mark.parametrize(

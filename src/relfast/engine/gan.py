@@ -4,12 +4,12 @@ A gradient has three phases: the logits, the losses' gradients at them, and the 
 one needs the whole batch, so the others can be split over ranks and micro-batches.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from relfast.engine.batch import Batch, Batches
 from relfast.engine.features import Features
@@ -75,11 +75,12 @@ class Gan:
         self._image_dtype = (features or critic).network.input_dtype(dtype)
         # A module of someone else's may need its usual batch, as minibatch deviation does.
         example = batches.example(max(2, part_size) if critic.network.autocast else 2)
-        parts = list(critic.module.children()) if critic.network.has_heads else [critic]
+        parts: list[tuple[Callable[..., Any], list]] = [(critic, critic.parameters)]
+        if critic.network.has_heads:
+            parts = [(head, list(head.parameters())) for head in critic.module.children()]
         self.judges = []
-        for part, view in zip(parts, self.reals(example), strict=True):
+        for (part, parameters), view in zip(parts, self.reals(example), strict=True):
             logits = partial(self._logits_of, part)
-            parameters = part.parameters if isinstance(part, Trainable) else list(part.parameters())
             self.judges.append(Judge(logits, parameters, examine(logits, view, [example.labels])))
 
     def generate(self, batch: Batch) -> Tensor:
@@ -95,7 +96,7 @@ class Gan:
     def fakes(self, batch: Batch, generated: Tensor) -> list[Tensor]:
         return self._views(self._batches.fakes(batch, generated.to(self._image_dtype)))
 
-    def _logits_of(self, part: Trainable | nn.Module, x: Tensor, labels: Tensor | None) -> list[Tensor]:
+    def _logits_of(self, part: Callable[..., Any], x: Tensor, labels: Tensor | None) -> list[Tensor]:
         output = part(self._features.unpacked(x) if self._features else x, labels)
         return map_tensors(arguments.widen, arguments.flatten(output))
 

@@ -171,7 +171,9 @@ class Costs(NamedTuple):
         # Others' networks tend to have many small operations, which the compiler joins.
         if self.device.type == "cuda" or "on" in (config.own_generator, config.own_critic):
             gain = _GAIN
-        elif config.penalty and config.backbone == "none" and _takes_one_batch(config):
+        elif config.backbone != "none":
+            return False  # Its compiled step is no faster on a CPU.
+        elif config.penalty and _takes_one_batch(config):
             gain = _ONE_BATCH_GAIN
         else:
             gain = _SMALL_GAIN

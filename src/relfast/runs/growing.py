@@ -1,5 +1,7 @@
 """Carries a network's weights into the same kind of network for larger images."""
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
@@ -21,6 +23,7 @@ def sizes(old: Config) -> list[Size]:
 
 def _parameters(config: Config) -> dict[str, list[str]]:
     """Each network's, starting with the layers that are furthest from the pixels."""
+    config = dataclasses.replace(config, classes=int(config.pack == 1))  # Only one of two runs may have any.
     with torch.device("meta"):
         generator, critic = models.build_generator(config), models.build_critic(config)
     order = 1 if config.backbone != "none" else -1
@@ -32,7 +35,7 @@ def _parameters(config: Config) -> dict[str, list[str]]:
 
 def old_names(old: Config, new: Config) -> dict[str, str]:
     """For each weight of the grown networks that has the job of an old one, that one's name."""
-    names = {}
+    names: dict[str, str] = {}
     for (role, ours), theirs in zip(_parameters(new).items(), _parameters(old).values(), strict=True):
         # A modulated generator and a backbone's heads only gain layers. The others lose their outermost.
         if (old.arch != "modulated") if role == "generator" else (old.backbone == "none"):
@@ -44,5 +47,6 @@ def old_names(old: Config, new: Config) -> dict[str, str]:
 def widened(theirs: Tensor, fresh: Tensor) -> Tensor:
     """`fresh`, with the old weights in its first channels."""
     weight = fresh.cpu() * (_QUIET if fresh.ndim > 1 else 1)
-    weight[tuple(map(slice, theirs.shape))] = theirs
+    shared = tuple(slice(min(lengths)) for lengths in zip(theirs.shape, fresh.shape, strict=True))
+    weight[shared] = theirs[shared]
     return weight
