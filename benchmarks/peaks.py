@@ -15,8 +15,8 @@ from relfast.cli import command
 
 _CASES = [
     "--size 32",
-    "--size 256",
-    "--size 1024",
+    "--preset fast --size 256",
+    "--preset fast --size 1024",
     "--size 256 --loss rasgan",
     "--size 128 --arch resnet",
     "--preset paper-cat128",

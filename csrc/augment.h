@@ -49,7 +49,7 @@ struct Augmentation {
 
   RELFAST_INLINE static A read(In value) {
     if constexpr (std::is_same_v<In, uint8_t>) {
-      return (A(value) - A(127.5)) * A(1 / 127.5);
+      return A(value) / A(127.5) - 1;
     } else {
       return A(value);
     }

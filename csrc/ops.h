@@ -198,7 +198,7 @@ Tensor augment(const Tensor& pixels, const Tensor& uniforms, ScalarType dtype, b
   const Axis across{int(pixels.size(2)), int(reach_across), int(hole_across)};
   const int64_t stride = uniforms.size(1);
   const float* numbers = in<float>(uniforms);
-  const Device device(pixels);
+  const Device device(results);  // Its scratch has their precision.
   with_dtype(results, [&](auto zero) {
     using Out = decltype(zero);
     const auto run = [&](auto value, auto is_backward) {

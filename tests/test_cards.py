@@ -267,7 +267,7 @@ def test_regrouping_keeps_every_image_in_its_place(sizes):
 def test_a_gpu_generates_large_batches_that_fit_it(machine, name, fewest, most):
     machine(name)
     sampler = SimpleNamespace(architecture=default_config(), device=GPU)
-    assert fewest <= sampler.batch <= most
+    assert fewest <= Sampler.batch.fget(sampler) <= most
 
 
 def test_ranks_with_unlike_batches_generate_the_samplers_own_images(monkeypatch):

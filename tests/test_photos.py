@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 import relfast
-from relfast import reference, train
+from relfast import evaluate, plot, reference, train
 from relfast.models.architecture import Architecture
 from relfast.models.backbone import MODEL, Backbone, _patches, views
 from relfast.models.modulated import Generator
@@ -192,3 +192,16 @@ def test_without_the_weights_a_new_run_says_so_and_judges_pixels(capsys):
     config = planned(side=300)
     assert (config.preset, config.backbone, config.size) == ("fast", "none", Size(128, 128))
     assert "Using --preset fast" in capsys.readouterr().err
+
+
+def test_a_score_by_an_imagenet_network_comes_with_its_warning(photos, stand_in, capsys):
+    metric = [f"--metric=fd:{MODEL}", f"--metric-weights={stand_in[1]}"]
+    start("--steps=1", "--eval-samples=2", *photos, *metric)
+    assert capsys.readouterr().out.count("flatters") == 2  # At the start, and beside the last score.
+    for main, flags, warns in (
+        (evaluate.main, ["--samples=2"], True),
+        (evaluate.main, ["--samples=2", "--metric=swd"], False),
+        (plot.main, [], True),
+    ):
+        main(["run", *flags])
+        assert ("flatters" in capsys.readouterr().err) == warns

@@ -250,6 +250,6 @@ def test_a_dry_run_reports_every_file_and_caches_nothing(photos, tmp_path, capsy
     before = contents(tmp_path)
     train.main(["--data=photos", "--dry-run", "--metric=swd", "--device=cpu"])
     output = capsys.readouterr()
-    assert "4 images at 64x40 (chosen from the data" in output.err
+    assert "4 images at 128x80 (chosen from the data" in output.err
     assert output.err.count("it is empty") == 15
     assert contents(tmp_path) == before

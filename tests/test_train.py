@@ -251,6 +251,6 @@ def test_a_run_can_start_from_anothers_weights_on_other_data(data, capsys, flags
     stems = (generator["0.weight"][:128] for generator in (new_generator, old_generator))
     torch.testing.assert_close(*(stem / stem.norm() for stem in stems))  # Spectral norm may rescale it.
     assert losses(Path("tuned"))[-1]["step"] == new["critic.updates"] == 1
-    assert "cannot change that" in error_of(train.main, ["--init-from=run", "--size=32"], capsys)
+    assert "cannot change that" in error_of(train.main, ["--init-from=run", "--noise=32"], capsys)
     shutil.rmtree(RUN)
     assert train.main([*again, "--steps=2"]) == 0

@@ -95,7 +95,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     device = hardware.choose_device(args.device, or_cpu=True)
     with hardware.prepared(device):
         comparison = Comparison(list(dict.fromkeys(names)), device, weights)
-        results = comparison.results(*_sets(args, device), args.samples)
+        reals, fakes = _sets(args, device)
+        results = comparison.results(reals, fakes, args.samples)
+    backbone = fakes.sampler.architecture.backbone if isinstance(fakes, Generated) else "none"
+    if warning := scores.flattery(backbone, [line["metric"] for line in results]):
+        command.note(warning)
     if args.json:
         print(*map(json.dumps, results), sep="\n")
     else:

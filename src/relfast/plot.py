@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from relfast import scores
 from relfast.cli import command, outputs
 from relfast.runs import log
 from relfast.runs.curves import save_curves
@@ -29,9 +30,13 @@ def _check_comparable(runs: dict[str, Summary]) -> None:
     if len(set(protocols.values())) > 1:
         each = "; ".join(f"{name} has {protocol}" for name, protocol in protocols.items())
         raise UserError(f"these runs' scores do not compare: {each}")
-    records = [RunFolder(Path(name)).read() for name in protocols if (Path(name) / "config.json").exists()]
+    folders = [name for name in protocols if (Path(name) / "config.json").exists()]
+    records = [RunFolder(Path(name)).read() for name in folders]
     if len({(record.config.data, record.config.size) for record in records if record}) > 1:
         command.note("These runs name different data or sizes. Scores compare only on the same images.")
+    for name, record in zip(folders, records, strict=True):
+        if record and (warning := scores.flattery(record.config.backbone, [record.config.metric])):
+            command.note(f"{name}: {warning}")
 
 
 @console.forgiving()

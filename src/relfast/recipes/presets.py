@@ -126,7 +126,7 @@ def photos(situation: Situation) -> Values:
             "critic_width": 64,
             "critic_norm": "none" if split_penalty(flags.get("loss", _PHOTO_LOSS))[1] else "spectral",
             "penalty_weight": 0.12,
-            "batch_size": math.ceil(16 / situation.ranks) * situation.ranks,
+            "batch_size": 16 * situation.ranks,
             "lr_critic": 1e-3,
             "lr_generator": 4e-3,
             "anneal": steps,

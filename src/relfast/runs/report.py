@@ -91,8 +91,8 @@ def _outlook(plan: Plan, folder: RunFolder | None, ranks: int) -> Iterator[str]:
             f"Scores: {config.metric} on {config.eval_samples:,} samples, "
             f"which reads higher than on {scores.FULL_SAMPLES:,}"
         )
-    if config.backbone != "none" and plan.metric and config.metric != "swd" and "dinov2" not in config.metric:
-        yield "        The critic has an ImageNet network, which flatters any score by another"
+    if warning := scores.flattery(config.backbone, [config.metric]):
+        yield f"        {warning}"
     if folder:
         yield f"Folder: {folder.path}" + (" (continuing)" if plan.continues else "")
 
@@ -120,6 +120,8 @@ def _scores(run: Run, advice: str) -> None:
         )
     elif run.config.metric != "swd":
         print(f"In full:  not taken. {advice}")
+    if warning := scores.flattery(run.config.backbone, [run.config.metric]):
+        print(f"          {warning}")
 
 
 def conclude(run: Run, is_finished: bool, ranks: int, from_fit: bool) -> None:

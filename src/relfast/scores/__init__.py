@@ -1,6 +1,7 @@
 """Distances between real and generated images."""
 
 import sys
+from collections.abc import Iterable
 
 import torch
 
@@ -21,6 +22,13 @@ def normal_name(name: str, choices: tuple[str, ...] = ("auto", "fid", "swd", "no
     if name.startswith("fd:") and name[3:]:
         return name
     raise unknown("metric", name, (*choices, "fd:<timm model>"))
+
+
+def flattery(backbone: str, metrics: Iterable[str]) -> str | None:
+    """A warning, where the critic and a score both know ImageNet (Kynkäänniemi et al., 2023)."""
+    if backbone == "none" or all(name in ("swd", "none") or "dinov2" in name for name in metrics):
+        return None
+    return "The critic has an ImageNet network, which flatters FID and any other score by such a network."
 
 
 def create(name: str, device: torch.device, weights: str | None = None, load: bool = True) -> Metric | None:
