@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.fx.experimental.optimization import fuse
 
+from benchmarks.stock_optimiser import StockOptimiser
 from relfast import reference
-from relfast.engine import half, muon
+from relfast.engine import half
 from relfast.ops.plain_augment import KINDS, UNIFORMS, augment
 from relfast.system import hardware
 
@@ -50,29 +51,6 @@ def _backbone() -> fx.GraphModule:
     return fuse(network.eval()).requires_grad_(False)  # type: ignore[return-value]
 
 
-class _Muon:
-    """With Adam for whatever is no matrix."""
-
-    def __init__(self, network: nn.Module, dtype: torch.dtype) -> None:
-        self._weights, self._dtype = list(network.parameters()), dtype
-        others = [weight for weight in self._weights if not self._is_matrix(weight)]
-        self._adam = torch.optim.Adam(others, betas=(0.0, 0.99), fused=True)
-
-    @staticmethod
-    def _is_matrix(weight: Tensor) -> bool:
-        return weight.ndim > 1 and len(weight) > 1
-
-    def descend(self, loss: Tensor, rate: float) -> None:
-        self._adam.zero_grad()
-        loss.backward(inputs=self._weights)
-        self._adam.param_groups[0]["lr"] = rate
-        self._adam.step()
-        for weight in filter(self._is_matrix, self._weights):
-            assert weight.grad is not None
-            direction, weight.grad = muon.orthogonalised(weight.grad.flatten(1), self._dtype), None
-            weight.data.add_(direction.reshape(weight.shape), alpha=-rate * math.sqrt(max(direction.shape)))
-
-
 class Projected:
     def __init__(self, images: Tensor, seed: int) -> None:
         """`images` is uint8, N×3×S×S, where S is a power of two from 128."""
@@ -91,8 +69,7 @@ class Projected:
             network.to(memory_format=torch.channels_last)
         self._average = copy.deepcopy(self._generator).requires_grad_(False)
         self._of_generator, self._of_critic = (
-            _Muon(self._generator, self._dtype),
-            _Muon(self._heads, self._dtype),
+            StockOptimiser(network, self._dtype, iterations=5) for network in (self._generator, self._heads)
         )
 
     def _reals(self, count: int) -> Tensor:

@@ -13,6 +13,7 @@
 
 #include "augment.h"
 #include "loss.h"
+#include "matrices.h"
 #include "norm_penalty.h"
 
 namespace relfast {
@@ -215,9 +216,72 @@ Tensor augment(const Tensor& pixels, const Tensor& uniforms, ScalarType dtype, b
   return results;
 }
 
+// Calls f(table, zero of the slots' type, padded). The table's offsets are trusted, as it is on the device.
+template <class F>
+void with_matrices(const Tensor& flat, const Tensor& slots, const Tensor& scalar, const Tensor& table,
+                   int64_t longest, bool padded, const F& f) {
+  check(slots, flat, slots.scalar_type());
+  check(flat, slots, wide_dtype(slots));
+  check(scalar, flat, ScalarType::Float);
+  check(table, flat, ScalarType::Long);
+  STD_TORCH_CHECK(scalar.numel() == 1, "expected one number");
+  STD_TORCH_CHECK(table.dim() == 2 && table.size(0) > 0 && table.size(1) == kMatrixFields && longest > 0 &&
+                      (!padded || longest <= UINT32_MAX),
+                  "expected a table of matrices");
+  const Table spans{table.size(0), longest, in<Matrix>(table)};
+  with_dtype(slots, [&](auto zero) {
+    if (padded) return f(spans, zero, std::true_type{});
+    return f(spans, zero, std::false_type{});
+  });
+}
+
+template <class Device>
+struct GatherLauncher {
+  Device device;
+  const Tensor &gradient, &slots, &skipped;
+
+  template <class T, class Padded>
+  void operator()(const Table& table, T, Padded) const {
+    using A = Wide<T>;
+    const Tensor norms = new_wide(gradient, {table.rows});
+    device.reduce(GradientNorms<A>{table, in<A>(gradient), out<A>(norms), out<float>(skipped)});
+    if (table.rows == 1) return;
+    device.map(Gather<T, Padded::value>{table.slotted(), in<A>(gradient), in<A>(norms) + 1, in<float>(skipped),
+                                        out<T>(slots)});
+  }
+};
+
+template <class Device>
+struct DescendLauncher {
+  Device device;
+  const Tensor &weights, &slots, &lr;
+
+  template <class T, class Padded>
+  void operator()(const Table& table, T, Padded) const {
+    if (table.rows == 1) return;
+    device.map(Descend<T, Padded::value>{table.slotted(), in<T>(slots), in<float>(lr), out<Wide<T>>(weights)});
+  }
+};
+
+template <class Device>
+void gather_matrices(const Tensor& gradient, const Tensor& slots, const Tensor& skipped, const Tensor& table,
+                     int64_t longest, bool padded) {
+  with_matrices(gradient, slots, skipped, table, longest, padded,
+                GatherLauncher<Device>{Device(gradient), gradient, slots, skipped});
+}
+
+template <class Device>
+void descend_matrices(const Tensor& weights, const Tensor& slots, const Tensor& lr, const Tensor& table,
+                      int64_t longest, bool padded) {
+  with_matrices(weights, slots, lr, table, longest, padded,
+                DescendLauncher<Device>{Device(weights), weights, slots, lr});
+}
+
 template <class Device, class Library>
 void register_ops(Library& library) {
   library.impl("augment", TORCH_BOX(&augment<Device>));
+  library.impl("descend_matrices", TORCH_BOX(&descend_matrices<Device>));
+  library.impl("gather_matrices", TORCH_BOX(&gather_matrices<Device>));
   library.impl("loss", TORCH_BOX(&loss<Device>));
   library.impl("loss_backward", TORCH_BOX(&loss_backward<Device>));
   library.impl("norm_penalty", TORCH_BOX(&norm_penalty<Device>));

@@ -203,8 +203,8 @@ def test_the_estimates_count_muon_as_torch_does(machine):
 
     for shape in ((6, 20), (20, 6)):
         with FlopCounterMode(display=False) as counter:
-            muon.orthogonalised(torch.ones(shape), torch.float32)
-        assert muon.flops(*shape) == counter.get_total_flops()
+            muon.orthogonalise(torch.ones(shape), 3)
+        assert 3 * muon.flops(*shape) == counter.get_total_flops()
     machine(T4)
     config = default_config()
     assert (

@@ -14,14 +14,14 @@ import torch
 
 from relfast.engine import self_check
 from relfast.ops import extension
-from tests import test_augment, test_losses, test_norm_penalty
+from tests import test_augment, test_losses, test_matrices, test_norm_penalty
 from tests.helpers import FUSED_LOSSES, TOLERANCES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs glibc's ucontext")
 
 TESTS, TORCH = Path(__file__).parent, Path(torch.__file__).parent
 CSRC = TESTS.parent / "csrc"
-OPS = ["augment", "loss", "loss_backward", "norm_penalty", "norm_penalty_backward"]
+OPS = re.findall(r'library\.impl\("(\w+)"', (CSRC / "ops.h").read_text())
 # An expression of the source, and a wrong one. Building takes seconds, so one build holds them all.
 FAULTS = [
     ("part * kThreads + threadIdx.x", "part + threadIdx.x"),
@@ -111,6 +111,12 @@ def test_the_penalty_matches_the_reference_at_every_launch_shape(shape, dtype):
 @pytest.mark.parametrize("shape", test_augment.SHAPES, ids=str)
 def test_augmentation_matches_the_reference(shape, dtype):
     test_augment.assert_matches_reference(shape, dtype, "cpu")
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("groups", test_matrices.GROUPS.values(), ids=test_matrices.GROUPS)
+def test_the_optimisers_kernels_match_the_reference(groups, dtype):
+    test_matrices.assert_matches_reference(groups, dtype, "cpu")
 
 
 @pytest.mark.parametrize("number", range(1, len(FAULTS) + 1), ids=[wrong for _, wrong in FAULTS])

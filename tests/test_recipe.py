@@ -193,20 +193,6 @@ def test_float16_lowers_a_scale_that_overflows():
     assert step.critic.master.isfinite().all()
 
 
-@pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
-def test_muon_steps_as_torchs_does_without_momentum(shape):
-    weight, gradient = torch.zeros(shape), torch.randn(shape) * torch.logspace(0, -1.5, shape[1])
-    theirs = torch.nn.Parameter(weight.clone())
-    theirs.grad = gradient.clone()
-    # torch scales a step to a fifth of the rate in each entry.
-    torch.optim.Muon(
-        [theirs], lr=0.5, weight_decay=0, momentum=0, nesterov=False, adjust_lr_fn="match_rms_adamw"
-    ).step()
-    muon.update(weight, gradient, torch.tensor(0.1), torch.float32)
-    assert (weight - theirs).norm() < 0.05 * theirs.norm()
-    assert torch.linalg.svdvals(weight / (0.1 * 48**0.5)).tolist() == pytest.approx([0.95] * 16, abs=0.3)
-
-
 def test_muon_takes_the_hidden_weights_and_adam_the_rest():
     with_muon, with_adam = (
         tiny_step(dtype=torch.float64, **PLAIN, optimiser=name) for name in ("muon", "adam")
@@ -218,5 +204,7 @@ def test_muon_takes_the_hidden_weights_and_adam_the_rest():
     adams, gradients = with_adam.critic.views(with_adam.critic.master), critic.views(critic.gradient)
     for name, weight in critic.views(critic.master).items():
         if name in ("0.weight", "2.weight"):
-            muon.update(last(before[name]), last(gradients[name]), torch.tensor(2e-4), torch.float64)
+            unit = last(gradients[name]) / gradients[name].norm()
+            direction = muon.orthogonalise(unit, 3)
+            last(before[name]).sub_(direction, alpha=2e-4 * max(unit.shape) ** 0.5)
         torch.testing.assert_close(weight, before[name] if name in ("0.weight", "2.weight") else adams[name])

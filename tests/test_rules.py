@@ -323,6 +323,7 @@ def convolution(shape, weight, **options):
         convolution((2, 16, 21), (4, 8, 1), stride=2, padding=3, groups=2),
         convolution((6, 1, 9, 8), (1, 1, 4, 3), stride=2, padding=1),
         convolution((2, 3, 9, 8), (3, 1, 4, 4), stride=(1, 3), dilation=2, padding=1, groups=3),
+        convolution((2, 3, 6, 10), (5, 3, 4, 4), stride=2, padding=1),
         ((2, 3, 5, 1), (), lambda x, _: F.interpolate(x, scale_factor=2, mode="bilinear")),
         ((2, 3, 4, 7), (), lambda x, _: F.interpolate(x, (8, 14), mode="bilinear")),
     ],
@@ -330,6 +331,8 @@ def convolution(shape, weight, **options):
 def test_an_operation_that_is_recast_for_the_cpu_stays_the_same(shape, weight, function, dtype, monkeypatch):
     as_if_large(monkeypatch)
     x, w = (torch.randn(size).to(dtype).requires_grad_() for size in (shape, weight))
+    if weight == (5, 3, 4, 4):
+        x = x.detach().contiguous(memory_format=torch.channels_last).requires_grad_()
     y = function(x, w)
     rule, delta = rules.rule_for(Graph([y], x).outputs[0]), torch.randn_like(y)
     if shape != (2, 3, 9, 8) or dtype == torch.bfloat16:

@@ -39,7 +39,7 @@ class _InFloat32(TorchDispatchMode):
         return tree_map_only(Tensor, lambda x: x.to(self._dtype), wide)
 
 
-def _is_lacking(dtype: torch.dtype, device: torch.device) -> bool:
+def is_lacking(dtype: torch.dtype, device: torch.device) -> bool:
     if dtype == torch.bfloat16:
         return not hardware.has_bfloat16(device)
     return dtype == torch.float16 and device.type == "cpu"
@@ -52,4 +52,4 @@ def adapted(function: Callable[P, R], dtype: torch.dtype, device: torch.device) 
         with _InFloat32(dtype):
             return function(*args, **kwargs)
 
-    return emulated if _is_lacking(dtype, device) else function
+    return emulated if is_lacking(dtype, device) else function

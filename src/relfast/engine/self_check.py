@@ -11,6 +11,7 @@ from relfast import reference
 from relfast.engine.step import Step
 from relfast.ops import augment, plain_augment
 from relfast.ops.losses import discriminator_loss
+from relfast.ops.matrices import Layout
 from relfast.ops.norm_penalty import gradient_norm_penalty
 
 _OPS: dict[str, Callable[..., Tensor]] = {
@@ -21,6 +22,7 @@ _OPS: dict[str, Callable[..., Tensor]] = {
 _LOSSES = {"rasgan": (33, 4100), "rlsgan": (33, 4100), "hinge": (33,), "wgan": (33,)}
 _GRADIENT_SHAPES = [(2, 3, 5, 7), (5, 3, 40, 41)]
 _IMAGE_SHAPES = [(2, 1, 9, 12), (4, 3, 44, 48)]
+_SPLIT, _MATRICES, _GROUPINGS = 3, [(5, 9), (70, 40)], ([[0], [1]], [[1, 0]])
 
 _CHECKED_STEP = 20  # Not one that a compiler or a capture has seen.
 _TF32_EPSILON = 2**-10
@@ -58,6 +60,23 @@ def _augmented(op: Callable[..., Tensor], like: Tensor, shape: tuple[int, ...]) 
     return [y.detach().cpu().double() for y in (reals, fakes, *torch.autograd.grad(fakes, x, x.detach()))]
 
 
+def _moved_matrices(like: Tensor, groups: list[list[int]], plain: bool) -> list[Tensor]:
+    """The slots, the weights, and whether a finite gradient and then another were skipped."""
+    layout = Layout(_SPLIT, _MATRICES, groups, like.device)
+    gather, descend = (
+        (layout.plain_gather, layout.plain_descend) if plain else (layout.gather, layout.descend)
+    )
+    gradient = torch.randn(
+        _SPLIT + sum(map(math.prod, _MATRICES)), generator=torch.Generator().manual_seed(0)
+    )
+    gradient = gradient.to(like.device, torch.promote_types(like.dtype, torch.float32))
+    slots, weights, skipped = like.new_zeros(layout.slots), gradient.clone(), gradient.new_ones(2).float()
+    gather(gradient, slots, skipped[0])
+    descend(weights, slots, skipped.new_ones(()))
+    gather(gradient.log(), slots.clone(), skipped[1].zero_())
+    return [x.cpu().double() for x in (slots, weights, skipped)]
+
+
 def _comparisons(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, torch.dtype, list, list]]:
     for name, tensors, rest in _kernel_cases(dtype, torch.Generator().manual_seed(0)):
         actual = _value_and_gradients(_OPS[name], [x.to(device) for x in tensors], rest)
@@ -68,6 +87,10 @@ def _comparisons(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str
             actual = _augmented(augment.augmented, torch.empty(0, dtype=each, device=device), shape)
             expected = _augmented(plain_augment.augmented, torch.empty(0, dtype=torch.float64), shape)
             yield "augmentation", each, actual, expected
+        for groups in _GROUPINGS:
+            actual = _moved_matrices(torch.empty(0, dtype=each, device=device), groups, plain=False)
+            expected = _moved_matrices(torch.empty(0, dtype=torch.float64), groups, plain=True)
+            yield "the optimiser", each, actual, expected
 
 
 def kernels(device: torch.device, dtype: torch.dtype) -> str | None:

@@ -15,12 +15,6 @@ from relfast.system import modules
 _FIRST_SCALE, _STEPS_BEFORE_DOUBLING = 1024.0, 1000
 
 
-def _matrix(weight: Tensor) -> Tensor:
-    """A view with a row for each output. The columns are in the order of memory, which Muon ignores."""
-    columns = weight[0].numel()
-    return weight.as_strided((len(weight), columns), (columns, 1))
-
-
 def _copy(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor], groups: list[list[str]]) -> None:
     for names in groups:
         torch._foreach_copy_([targets[name] for name in names], [sources[name] for name in names])
@@ -48,15 +42,16 @@ class Trainable:
         wide = torch.promote_types(dtype, torch.float32)
 
         # Adam's parameters come first in the buffers, and Muon's after them.
-        by_muon = [name for name in network.muon if name in self._named and optimiser.uses_muon]
+        by_muon = [name for name in network.muon if name in self._named and optimiser.muon_iterations]
         layout = [*(name for name in self._named if name not in by_muon), *by_muon]
         *starts, size = itertools.accumulate((self._named[name].numel() for name in layout), initial=0)
         self._starts = dict(zip(layout, starts, strict=True))
         self.master, self.gradient = (torch.zeros(size, dtype=wide, device=device) for _ in range(2))
         self._masters, self._gradients = self.views(self.master), self.views(self.gradient)
-        matrices = [(_matrix(self._masters[name]), _matrix(self._gradients[name])) for name in by_muon]
+        # A row for each output. The columns are in the order of memory, which Muon ignores.
+        shapes = [(len(self._named[name]), self._named[name][0].numel()) for name in by_muon]
         split = self._starts[by_muon[0]] if by_muon else size
-        self._optimiser = OptimiserState(optimiser, self.master, self.gradient, split, matrices, dtype)
+        self._optimiser = OptimiserState(optimiser, self.master, self.gradient, split, shapes, dtype)
 
         self.skipped = torch.zeros((), device=device)
         # float16's small gradients would be flushed to zero, so its losses are multiplied by `loss_scale`.
@@ -130,8 +125,8 @@ class Trainable:
 
     def update(self, lr: Tensor) -> None:
         """One step of the optimiser. A non-finite gradient changes no weight."""
-        unscale = self.loss_scale.reciprocal() if self._scaled else self.loss_scale
-        torch._amp_foreach_non_finite_check_and_unscale_([self.gradient], self.skipped.zero_(), unscale)
+        if self._scaled:
+            self.gradient.div_(self.loss_scale)
         self._optimiser.update(lr, self.skipped)
         if self._scaled:
             torch._amp_update_scale_(

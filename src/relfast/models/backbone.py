@@ -56,7 +56,12 @@ def views(a: Architecture) -> list[View]:
 
 
 def _pooled(x: Tensor, factor: int) -> Tensor:
-    return x if factor == 1 else F.avg_pool2d(x, factor)
+    """Whole rows are averaged first, as torch's pooling is slow with few channels."""
+    if factor == 1:
+        return x
+    x = x[:, :, : x.shape[2] // factor * factor] if x.shape[2] % factor else x
+    rows = x.permute(0, 2, 3, 1).unflatten(1, (-1, factor)).mean(2)
+    return F.avg_pool2d(rows.permute(0, 3, 1, 2), (1, factor))
 
 
 def _patches(x: Tensor, side: int) -> Tensor:

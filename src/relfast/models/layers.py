@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from relfast.models.architecture import Architecture
+from relfast.ops.doubling import transposed_convolution
 from relfast.system.layout import flatten_channels_last
 
 
@@ -25,6 +26,14 @@ class Stem(nn.ConvTranspose2d):
 
     def forward(self, noise: Tensor, output_size: list[int] | None = None) -> Tensor:
         return noise @ flatten_channels_last(self.weight)
+
+
+class Doubling(nn.ConvTranspose2d):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, 4, 2, 1, bias=False)
+
+    def forward(self, x: Tensor, output_size: list[int] | None = None) -> Tensor:
+        return transposed_convolution(x, self.weight)
 
 
 class Logits(nn.Conv2d):
@@ -102,7 +111,7 @@ class Generator(BuiltIn, nn.Sequential):
 def doubling(architecture: Architecture, inputs: int, outputs: int, bias: bool) -> list[nn.Module]:
     if architecture.upsample == "nearest":
         return [nn.Upsample(scale_factor=2), nn.Conv2d(inputs, outputs, 3, 1, 1)]
-    return [nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=bias)]
+    return [nn.ConvTranspose2d(inputs, outputs, 4, 2, 1) if bias else Doubling(inputs, outputs)]
 
 
 def activation(architecture: Architecture, channels: int, norm: str, leak: float = 0.0) -> list[nn.Module]:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from relfast.models import dcgan
 from relfast.models.architecture import Architecture
-from relfast.models.layers import BuiltIn, Unflatten, shares
+from relfast.models.layers import BuiltIn, Doubling, Unflatten, shares
+from relfast.ops import doubling
 
 _WIDEST, _STYLE = 256, 128
 # The numbers of the stages that double a picture to about 64, 128 and 256 px.
@@ -25,7 +26,19 @@ class _SmoothDoubling(nn.ConvTranspose2d):
 
     def forward(self, x: Tensor, output_size: list[int] | None = None) -> Tensor:
         weight = 2 * F.avg_pool2d(F.pad(self.weight, (1, 1, 1, 1)), 2, 1)
-        return F.conv_transpose2d(x, weight, None, 2, 1)
+        return doubling.transposed_convolution(x, weight)
+
+
+def _modulated(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+    """relu(gain x + shift). Both are repeated along a row, as a few channels do not fill a vector."""
+    pixels = x.permute(0, 2, 3, 1)
+    gain, shift = (each.repeat(1, x.shape[3])[:, None] for each in (gain, shift))
+    return torch.addcmul(shift, pixels.flatten(2), gain).relu_().view_as(pixels).permute(0, 3, 1, 2)
+
+
+def _leading(x: Tensor, channels: int) -> Tensor:
+    """`x[:, :channels]`, with a gradient that is channels-last."""
+    return x if channels == x.shape[1] else x.permute(0, 2, 3, 1)[..., :channels].permute(0, 3, 1, 2)
 
 
 class _Stage(nn.Module):
@@ -38,25 +51,25 @@ class _Stage(nn.Module):
         self.style = nn.Linear(_STYLE, 2 * inputs)
         self.to_picture = nn.Conv2d(inputs, channels, 1, bias=False)
         self.double_size = (
-            nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=False)
+            Doubling(inputs, outputs)
             if number < _FIRST_SMOOTH
             else _SmoothDoubling(inputs, outputs, 3, bias=False)
         )
 
     def forward(self, x: Tensor, picture: Tensor | None, style: Tensor) -> tuple[Tensor, Tensor]:
-        gain, shift = self.style(style)[..., None, None].chunk(2, 1)
-        x = (self.norm(x) * (1 + gain)).add_(shift).relu_()
+        gain, shift = self.style(style).chunk(2, 1)
+        x = _modulated(self.norm(x), 1 + gain, shift)
         picture = self.to_picture(x) if picture is None else picture + self.to_picture(x)
-        x, picture = self.double_size(x), F.interpolate(picture, scale_factor=2, mode="bilinear")
+        x, picture = self.double_size(x), doubling.bilinear(picture)
         # These are all the channels of the last stage. They stay in the picture when a run grows past it.
-        return x, picture + x[:, : picture.shape[1]] if self._adds_detail else picture
+        return x, picture + _leading(x, picture.shape[1]) if self._adds_detail else picture
 
 
 def _widths(a: Architecture) -> list[int]:
     """They do not depend on the image's size, so a run can grow."""
     narrowest = max(a.generator_width, a.channels)
-    doublings = (max(0, _FIRST_NARROW - stage) for stage in range(a.halvings))
-    return [min(narrowest << doubling, max(_WIDEST, narrowest)) for doubling in doublings]
+    shifts = (max(0, _FIRST_NARROW - stage) for stage in range(a.halvings))
+    return [min(narrowest << shift, max(_WIDEST, narrowest)) for shift in shifts]
 
 
 class Generator(BuiltIn):

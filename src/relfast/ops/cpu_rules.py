@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from relfast.losses.arguments import widen
+from relfast.ops import doubling
 from relfast.ops.layer_rules import Convolution
 from relfast.ops.rule import Rule, aten
 
@@ -31,6 +32,13 @@ class PlaneFilter(Convolution):
         settings = (*self.settings[:-1], len(weight), (True, False, False))
         found = aten.convolution_backward.default(gradient, like, weight, None, *settings)[0]
         return (found.reshape(shape).to(delta.dtype),)
+
+
+class FewChannels(Convolution):
+    """DCGAN's first layer, which halves an image."""
+
+    def input_gradients(self, delta: Tensor) -> Sequence[Tensor]:
+        return (doubling.by_blocks(delta, self.operand().to(delta.dtype)),)
 
 
 class Polyphase(Convolution):
@@ -70,9 +78,7 @@ class Doubling(Rule):
     """Bilinear upsampling by two, as in a U-Net. Torch's kernels for it are fast only with channels last."""
 
     def _filter(self, x: Tensor) -> Tensor:
-        taps = x.new_full((4,), 0.25)
-        taps[1:3].fill_(0.75)
-        return torch.outer(taps, taps).expand(x.shape[1], 1, 4, 4)
+        return doubling.bilinear_filter(x).expand(x.shape[1], 1, 4, 4)
 
     def tangent(self, operand: None, *t: Tensor) -> Tensor:
         if not t[0].is_contiguous():
@@ -100,11 +106,15 @@ def faster_rule(rule: Rule) -> type[Rule] | None:
     has_kernels = result.dtype in (torch.float32, torch.bfloat16)
     if rule.name == "upsample_bilinear2d":
         return Doubling if has_kernels and _is_doubling(rule) else None
-    stride, _, dilation, transposed, _, groups = rule.settings
+    stride, padding, dilation, transposed, _, groups = rule.settings
     if transposed or stride[-1] == 1:
         return None
     outputs, inputs, *kernel = rule.operand().shape
     if len(kernel) == 2 and inputs == 1 and outputs == groups and has_kernels:
         return PlaneFilter if groups == 1 or result.dtype == torch.bfloat16 else None
+    is_halving = (*kernel, *stride, *padding, *dilation, groups) == (4, 4, 2, 2, 1, 1, 1, 1, 1)
+    if is_halving and doubling.gains(x := rule.layer_input(), inputs):
+        is_even = x.shape[2:] == tuple(2 * side for side in result.shape[2:])
+        return FewChannels if is_even and x.is_contiguous(memory_format=torch.channels_last) else None
     is_narrow = groups > 1 and inputs % _VECTOR != 0 and inputs * stride[0] % _VECTOR == 0
     return Polyphase if len(kernel) == 1 and is_narrow and dilation == (1,) else None

@@ -157,7 +157,7 @@ class CriticPass:
             if of_fake_logits:
                 # The critic's own pass has given ∂C/∂x at the fakes, so the generator needs no pass of it.
                 at_fakes = g[n - wanted.start :][:n]
-                at_fakes = (at_fakes * by_row(of_fake_logits[0], at_fakes)).to(self._whole.x.dtype)
+                at_fakes = at_fakes * by_row(of_fake_logits[0], at_fakes).to(at_fakes.dtype)
             if self._penalised:
                 (v,), penalty, norm = self._penalty(
                     [g[first - wanted.start : last - wanted.start]], penalty_scale, share

@@ -30,7 +30,16 @@ torch.library.define(
     "(Tensor pixels, Tensor uniforms, ScalarType dtype, bool backward, int first, bool flips, "
     "bool recolours, int reach_down, int hole_down, int reach_across, int hole_across) -> Tensor",
 )
+_TABLE = "Tensor table, int longest, bool padded"
+torch.library.define(
+    "relfast::gather_matrices", f"(Tensor gradient, Tensor(a!) slots, Tensor(b!) skipped, {_TABLE}) -> ()"
+)
+torch.library.define(
+    "relfast::descend_matrices", f"(Tensor(a!) weights, Tensor slots, Tensor lr, {_TABLE}) -> ()"
+)
 augment = torch.ops.relfast.augment.default
+descend_matrices = torch.ops.relfast.descend_matrices.default
+gather_matrices = torch.ops.relfast.gather_matrices.default
 loss = torch.ops.relfast.loss.default
 loss_backward = torch.ops.relfast.loss_backward.default
 norm_penalty = torch.ops.relfast.norm_penalty.default

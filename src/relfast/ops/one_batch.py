@@ -32,7 +32,7 @@ class OneBatch(ClosedForm):
     def __init__(self, tail: Tail, logits: Tensor, w: Tensor, penalised: slice, wanted: slice) -> None:
         super().__init__(tail)
         ((self._start, x),) = tail.entries.items()
-        self._samples, self._dtype, self._w = len(x), x.dtype, w
+        self._samples, self._w = len(x), w
         self._penalised, self._wanted = penalised, wanted
         self._uses = Counter(source for operation in self.rules for source in operation.inputs)
         # Seeding with w saves multiplying every activation by it. Where a sample's own input gradient is
@@ -45,12 +45,12 @@ class OneBatch(ClosedForm):
         seed = F.pad(w, (0, len(x) - len(w)), value=1) if self._seeded else torch.ones_like(logits)
         self._seed = seed.view(-1)
         (g,) = self.backward([seed.view_as(logits)])
-        self.input_gradient = g / by_row(self._seed[wanted], g) if self._divides else g
+        self.input_gradient = g / by_row(self._seed[wanted], g).to(g.dtype) if self._divides else g
 
     def parameter_gradients(self, parameters: Sequence[Tensor], v: Tensor | None) -> tuple[Tensor, ...]:
         """This uses up the pass: the samples and the activations are overwritten."""
         if v is not None and self._divides:
-            v = (v / by_row(self._seed[self._penalised], v)).to(self._dtype)
+            v = v / by_row(self._seed[self._penalised], v).to(v.dtype)
         found = EdgeGradients()
         self.gradients([self._w], [v], found)
         edges = [GradientEdge(*edge) for edge in found]

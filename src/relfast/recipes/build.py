@@ -69,7 +69,8 @@ def step(
     needs_reals = [
         each is not algorithm.generator_update or objective.generator_needs_reals for each in updates
     ]
-    optimiser = Optimiser((recipe.beta1, recipe.beta2), recipe.weight_decay, recipe.optimiser == "muon")
+    iterations = recipe.muon_iterations if recipe.optimiser == "muon" else 0
+    optimiser = Optimiser((recipe.beta1, recipe.beta2), recipe.weight_decay, iterations)
     return Step(
         generator,
         critic,

@@ -53,6 +53,7 @@ class Optimisation(Group):
     optimiser: Literal["adam", "muon"] = setting(
         "adam", "muon takes the layers' weights, and leaves Adam the rest"
     )
+    muon_iterations: int = setting(3, "more of them even out Muon's step further, and take longer", 3, 5)
     beta1: float = setting(0.5, "Adam's β1", 0, 0.999999)
     beta2: float = setting(0.999, "Adam's β2", 0, 0.999999)
     weight_decay: float = setting(0.0, "an L2 penalty on the weights", 0)

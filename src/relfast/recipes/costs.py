@@ -41,7 +41,7 @@ class Cost(NamedTuple):
     flops: int
     activations: int
     parameters: int
-    muon_flops: int = 0  # For one update, whatever the batch.
+    muon_flops: int = 0  # For one iteration, whatever the batch.
 
 
 def measured(module: nn.Module, call: Callable[[], Any], samples: int) -> tuple[Any, Cost]:
@@ -152,7 +152,7 @@ class Costs(NamedTuple):
         config = self.config
         if config.optimiser != "muon":
             return 0
-        return (
+        return config.muon_iterations * (
             config.critic_updates * self.critic.muon_flops
             + config.generator_updates * self.generator.muon_flops
         )

@@ -19,6 +19,7 @@ _ADDED_SETTINGS: dict[int, dict[str, Any]] = {
         "backbone": "none",
         "backbone_digest": None,
         "backbone_weights": None,
+        "muon_iterations": 5,
         "own_generator": "off",
         "own_critic": "off",
         "own_features": None,
