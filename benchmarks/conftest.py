@@ -11,22 +11,37 @@ from relfast.system import hardware
 
 RESULTS = []
 WARM_UP_ROUNDS = 5
+# What runs without --full or -k, in this order: the starts of the cases' names.
+QUICK = [
+    "test_default_step[32-auto",
+    "test_default_step[128-auto",
+    "test_uncompiled[cifar10-rasgan-gp-32-",
+    *(f"test_critic_loss[r1r2-{name}-large-bf16" for name in ("r3gan", "stylegan2", "u-net", "batch-norm")),
+    "test_discriminator_loss[rasgan-32-",
+    "test_discriminator_loss[rasgan-1000000-",
+    "test_norm_penalty[64-",
+    "test_augmentation[32-",
+    "test_optimiser",
+    "test_loading[resident",
+]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="every case, and not only ten minutes' worth")
+    parser.addoption("--full", action="store_true", help="every case, and not only five minutes' worth")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "full: runs only with --full")
     # The trainer does this for itself. The baselines get it too.
     hardware.prepare(hardware.choose_device("auto"))
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--full", default=False):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+    quick = [item for start in QUICK for item in items if item.name.startswith(start)]
+    others = [item for item in items if item not in quick]
+    if quick and not (config.getoption("--full", default=False) or config.option.keyword):
+        config.hook.pytest_deselected(items=others)
+        others = []
+    items[:] = quick + others
 
 
 @pytest.fixture
@@ -35,7 +50,7 @@ def device():
 
 
 @pytest.fixture
-def race(benchmark, device):
+def race(benchmark, device, capsys):
     """race(table, case, contestants): the first contestant is ours."""
 
     def timed(function, calls):
@@ -64,6 +79,8 @@ def race(benchmark, device):
         medians = {name: statistics.median(values) for name, values in times.items()}
         benchmark.extra_info.update(seconds_a_call=medians, calls_a_round=calls, **facts)
         RESULTS.append(report.Result(table, case, medians, **facts))
+        with capsys.disabled():
+            print(f"\n{report.line(RESULTS[-1], device)}", end=" ")
 
     return run
 

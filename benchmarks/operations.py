@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks import stock
 from benchmarks.flags import planned
 from benchmarks.report import markdown
+from benchmarks.stock_defaults import StockDefaults
 from relfast.cli import command
 from relfast.engine import accelerate
 from relfast.system import hardware
@@ -55,9 +56,11 @@ def main() -> None:
     run, cpu = planned("--precision=bf16", *flags, "--device=cpu", "--metric=none"), torch.device("cpu")
     with mock.patch.object(hardware, "has_bfloat16", return_value=True):  # Emulating it would add casts.
         ours, numbers = accelerate.runner(run.step()), itertools.count()
+    is_default = run.config.preset in ("fast", "photos")
+    tuned = StockDefaults(run, False) if is_default else stock.tuned(run.config, run.images.all(), cpu, False)
     counts = {
         "relfast": operations(lambda: ours(next(numbers))),
-        "tuned stock": operations(stock.tuned(run.config, run.images.all(), cpu, compiled=False)),
+        "tuned stock": operations(tuned),
     }
     names = sorted(set().union(*counts.values()), key=lambda name: (-counts["relfast"][name], name))
     rows = [[name, *(str(count[name]) for count in counts.values())] for name in names]

@@ -70,6 +70,12 @@ def _cells(result: Result, device: torch.device) -> dict[str, str]:
     return cells
 
 
+def line(result: Result, device: torch.device) -> str:
+    cells = _cells(result, device)
+    ratios = (f"{value}{name}" for name, value in cells.items() if name.startswith("×"))
+    return f"{result.table}: {result.case}: {cells['relfast']}, {'; '.join(ratios)}"
+
+
 def _summary(results: Sequence[Result]) -> str:
     """Each cell is the ratio to the first rival."""
     rows: dict[str, dict[str, Result]] = {}

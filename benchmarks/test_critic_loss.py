@@ -77,7 +77,7 @@ def update(way, name, size, kind, precision, device):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("size", ["small", "large"])
 @pytest.mark.parametrize("name", CRITICS)
-@pytest.mark.parametrize("kind", ["r1r2", "r1", pytest.param("gp", marks=pytest.mark.full)])
+@pytest.mark.parametrize("kind", ["r1r2", "r1", "gp"])
 def test_critic_loss(race, device, kind, name, size, precision):
     ways = {"relfast": with_relfast, "autograd": with_autograd}
     if (size, precision) == ("small", "fp32"):

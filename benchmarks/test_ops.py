@@ -1,5 +1,7 @@
 """Each op, forward and backward from Python, beside the same formula in eager and compiled PyTorch."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,8 @@ import torch.nn.functional as F
 import relfast
 from benchmarks import foreign_critics
 from benchmarks.stock import graphed
-from relfast.ops import augment, plain_augment
+from relfast.engine import muon
+from relfast.ops import augment, matrices, plain_augment
 
 # Written out, so that the baselines pay for none of relfast.reference's checks.
 FORMULAS = {
@@ -27,7 +30,7 @@ GENERATOR_FORMULAS = {
     "lsgan": lambda f: (f - 1).square().mean(),
     "hinge": lambda f: -f.mean(),
 }
-SIZES = [32, 30_000, 1_000_000, pytest.param(50_000_000, marks=pytest.mark.full)]
+SIZES = [32, 30_000, 1_000_000, 50_000_000]
 
 
 def race_op(race, table, case, ours, formula, inputs):
@@ -46,17 +49,13 @@ MODES = ["", ", in a graph"] if torch.cuda.is_available() else [""]
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize(
-    "name",
-    [n if n.startswith("ra") or n == "wgan" else pytest.param(n, marks=pytest.mark.full) for n in FORMULAS],
-)
+@pytest.mark.parametrize("name", FORMULAS)
 def test_discriminator_loss(race, device, name, size, mode):
     ours = lambda r, f: relfast.discriminator_loss(r, f, name)  # noqa: E731
     logits = [torch.randn(size, device=device) for _ in range(2)]
     race_op(race, "Losses", f"{name} {size:,}{mode}", ours, FORMULAS[name], logits)
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("name", GENERATOR_FORMULAS)
 def test_generator_loss(race, device, name, size):
@@ -94,6 +93,24 @@ def test_augmentation(race, device, side, mode):
         for op in (augment, plain_augment)
     )
     race_op(race, "Augmentation", f"16×3×{side}×{side}{mode}", ours, plain, [x])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_optimiser(race, device, mode):
+    """The kernels around Muon's products, on the matrices of the default generator at 32 px."""
+    shapes = [(128, 2048), (128, 1024), (64, 512), (32, 48)]
+    layout = matrices.Layout(448, shapes, muon.groups(shapes, device), device)
+    gradient, weights = torch.randn(2, 448 + sum(map(math.prod, shapes)), device=device)
+    slots = torch.zeros(layout.slots, dtype=torch.bfloat16, device=device)
+    skipped, lr = torch.zeros(2, device=device)
+    calls = {
+        "relfast": lambda: (layout.gather(gradient, slots, skipped), layout.descend(weights, slots, lr)),
+        "eager": lambda: (
+            layout.plain_gather(gradient, slots, skipped),
+            layout.plain_descend(weights, slots, lr),
+        ),
+    }
+    race("Around Muon", f"4 matrices{mode}", {k: graphed(f) if mode else f for k, f in calls.items()}, 0.5)
 
 
 CRITICS = {

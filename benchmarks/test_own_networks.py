@@ -35,7 +35,7 @@ def ours(example, precision, compiled):
     return planned.config, lambda: take_step(next(numbers))
 
 
-@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp32", marks=pytest.mark.full)])
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
 @pytest.mark.parametrize("example", [stylegan2, r3gan], ids=["stylegan2", "r3gan"])
 def test_own_networks(race, device, example, precision):
     if precision == "bf16" and not hardware.has_bfloat16(device):

@@ -1,4 +1,4 @@
-"""One training step, beside stock PyTorch."""
+"""A step of the paper's networks, beside stock PyTorch."""
 
 import dataclasses
 import itertools
@@ -28,29 +28,11 @@ NETWORKS = {
     "cat128-spectral": ("paper-cat128", {"critic_norm": "spectral"}),
     "cat256": ("paper-cat256", {}),
     "cat256-spectral": ("paper-cat256", {"critic_norm": "spectral"}),
-    "fast": ("fast", {"optimiser": "adam"}),  # As the baselines have.
-    "fast-muon": ("fast", {}),  # Stock's step still takes Adam.
+    "fast": ("fast", {}),  # Stock's step takes Adam, where this has Muon.
 }
 LOSSES = ["rasgan-gp", "rasgan-r1", "rasgan-r1r2", "rasgan"]
 LARGE_BATCH = 512 if torch.cuda.is_available() else 128
-
-# Compiling takes most of the time, so the default selection compiles only the first two of these.
-QUICK = [
-    ("cifar10", "rasgan-gp", 32, "fp32"),
-    ("cifar10", "rasgan-gp", 32, "bf16"),
-    *(("cifar10", loss, 32, "fp32") for loss in LOSSES[1:]),
-    ("cifar10", "rasgan-gp", LARGE_BATCH, "fp32"),
-    *(
-        (network, "rasgan-gp", 32, "fp32")
-        for network in ("cifar10-batchnorm", "cat64", "cat128", "cat256", "fast")
-    ),
-    ("cat64", "rasgan", 32, "fp32"),
-    ("cifar10-one-pass", "rasgan-r1r2", 32, "fp32"),
-]
-CASES = [
-    pytest.param(*case, marks=[] if case in QUICK else [pytest.mark.full])
-    for case in itertools.product(NETWORKS, LOSSES, [32, LARGE_BATCH], ["fp32", "bf16"])
-]
+CASES = list(itertools.product(NETWORKS, LOSSES, [32, LARGE_BATCH], ["fp32", "bf16"]))
 
 
 def ours(config, images, device, compiled):
@@ -92,13 +74,7 @@ def test_uncompiled(race, device, network, loss, batch, precision):
     )
 
 
-@pytest.mark.parametrize(
-    ("network", "loss", "batch", "precision"),
-    [
-        pytest.param(*case.values, marks=[] if case.values in QUICK[:2] else [pytest.mark.full])
-        for case in CASES
-    ],
-)
+@pytest.mark.parametrize(("network", "loss", "batch", "precision"), CASES)
 def test_compiled(race, device, network, loss, batch, precision):
     config, images = prepared(network, loss, batch, precision, device)
     contestants = {

@@ -12,7 +12,7 @@ from torch import Tensor
 from relfast.ops.matrices import Shape, padded_shape
 
 # By the number of iterations, the a, b and c of each one's aσ + bσ³ + cσ⁵. Five are Jordan's. In the others,
-# each is the nearest to 1 over what the one before leaves (Amsel et al., 2025), with 2 % of room for rounding.
+# each is the nearest to 1 over what the one before leaves (Amsel et al., 2025), with 2 % left for rounding.
 _POLYNOMIALS = {
     3: [(7.2374, -19.6197, 13.7869), (3.8761, -3.2429, 0.7124), (2.6741, -1.9241, 0.4205)],
     4: [
