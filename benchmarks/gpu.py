@@ -30,7 +30,8 @@ from relfast.stock.trainer import Stock
 from relfast.system import hardware
 from relfast.system.errors import UserError
 
-_KERNEL_TESTS = ["tests/test_losses.py", "tests/test_norm_penalty.py", "-k", "matches_the_reference"]
+_KERNEL_TESTS = [f"tests/test_{name}.py" for name in ("losses", "norm_penalty", "augment", "matrices")]
+_KERNEL_TESTS += ["-k", "the_reference"]
 _TINY = ["--generator-width=2", "--critic-width=2", "--eval-samples=16", "--steps=4", "--compile=off"]
 
 
@@ -77,7 +78,7 @@ class Parts:
 
     def build(self) -> Iterator[str]:
         dry = ["--dry-run"] * self._args.rehearse
-        options = [*dry, "--no-build-isolation", "--no-deps", "-e", "."]
+        options = [*dry, "--no-build-isolation", "--no-deps", "--ignore-requires-python", "-e", "."]
         pip = ["env", "RELFAST_REQUIRE_KERNELS=1", sys.executable, "-m", "pip"]
         yield self._shell(*pip, "install", *options, last=3)
 

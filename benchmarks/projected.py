@@ -1,7 +1,8 @@
-"""The baseline on photos: a small Projected GAN (Sauer et al., 2021) in stock PyTorch, tuned for a CPU.
+"""The baseline on photos: a small Projected GAN (Sauer et al., 2021) in tuned stock PyTorch.
 
 A DCGAN generator meets heads on three levels of a frozen ResNet-18 and one on the pixels at 32 px. It has
 `rasgan` with R1 + R2, Muon, augmentation, an averaged generator, channels-last, and bfloat16 if it can.
+On a GPU it is compiled, but for the passes that are differentiated twice, and replayed from a CUDA graph.
 """
 
 import copy
@@ -13,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.fx.experimental.optimization import fuse
 
+from benchmarks.stock import graphed
 from benchmarks.stock_optimiser import StockOptimiser
 from relfast import reference
-from relfast.engine import half
 from relfast.ops.plain_augment import KINDS, UNIFORMS, augment
 from relfast.system import hardware
 
@@ -52,12 +53,13 @@ def _backbone() -> fx.GraphModule:
 
 
 class Projected:
-    def __init__(self, images: Tensor, seed: int) -> None:
-        """`images` is uint8, N×3×S×S, where S is a power of two from 128."""
+    def __init__(self, images: Tensor, seed: int, compiled: bool = False) -> None:
+        """`images` is uint8, N×3×S×S, where S is a power of two from 128. It trains on their device."""
         torch.manual_seed(seed)
         self._images, self._steps = images.contiguous(memory_format=torch.channels_last), 0
-        self._dtype = half.DTYPES[hardware.auto_precision(images.device)]
-        self._generator, self._backbone = _generator(images.shape[2]), _backbone().to(self._dtype)
+        self._device = device = images.device
+        self._dtype = torch.bfloat16 if hardware.has_bfloat16(device) else torch.float32
+        self._generator, self._backbone = _generator(images.shape[2]), _backbone().to(device, self._dtype)
         levels = self._backbone(2.2 * self._reals(64))
         self._means = [x.float().mean((0, 2, 3), keepdim=True).to(x) for x in levels]
         self._spreads = [
@@ -66,49 +68,65 @@ class Projected:
         *levels, pixels = self._views(self._reals(2))
         self._heads = nn.ModuleList([*(_head(level, 64) for level in levels), _head(pixels, 32)])
         for network in (self._generator, self._backbone, self._heads):
-            network.to(memory_format=torch.channels_last)
+            network.to(device).to(memory_format=torch.channels_last)
         self._average = copy.deepcopy(self._generator).requires_grad_(False)
         self._of_generator, self._of_critic = (
-            StockOptimiser(network, self._dtype, iterations=5) for network in (self._generator, self._heads)
+            StockOptimiser(network, self._dtype, 5, compiled) for network in (self._generator, self._heads)
         )
+        # The share of the learning rates, and how far the average moves. At 0, a step changes no weight.
+        self._share, self._move = torch.zeros(2, device=device)
+        self._inputs, self._judge = (
+            torch.compile(f, dynamic=False) if compiled else f for f in (self._both_sides, self._logits)
+        )
+        self._launch = graphed(self._step) if images.is_cuda else self._step
 
     def _reals(self, count: int) -> Tensor:
-        return (self._images[torch.randint(len(self._images), [count])] / 127.5 - 1).to(self._dtype)
+        numbers = torch.randint(len(self._images), [count], device=self._device)
+        return (self._images[numbers] / 127.5 - 1).to(self._dtype)
 
     def _views(self, x: Tensor) -> list[Tensor]:
-        x = augment(x, torch.rand(len(x), UNIFORMS), KINDS)
+        x = augment(x, torch.rand(len(x), UNIFORMS, device=self._device), KINDS)
         levels = zip(self._backbone(2.2 * x), self._means, self._spreads, strict=True)
-        return [*((y - mean) / spread for y, mean, spread in levels), F.adaptive_avg_pool2d(x, _PIXELS)]
+        pixels = F.avg_pool2d(x, x.shape[2] // _PIXELS)
+        return [*((y - mean) / spread for y, mean, spread in levels), pixels]
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast("cpu", enabled=self._dtype == torch.bfloat16)
+        return torch.autocast(self._device.type, torch.bfloat16, self._dtype == torch.bfloat16, False)
+
+    def _both_sides(self) -> tuple[list[Tensor], list[Tensor]]:
+        with self._autocast():
+            generated = self._generator(torch.randn(_BATCH, _NOISE, device=self._device))
+        return self._views(self._reals(_BATCH)), self._views(generated)
 
     def _logits(self, views: list[Tensor]) -> list[Tensor]:
         with self._autocast():
             return [head(view).float() for head, view in zip(self._heads, views, strict=True)]
 
+    def _step(self) -> None:
+        reals, fakes = self._inputs()  # One pass of the frozen backbone serves both updates.
+        both = [torch.cat(pair).detach().requires_grad_() for pair in zip(reals, fakes, strict=True)]
+        logits = self._logits(both)
+        total = torch.stack([x.sum() / x[0].numel() for x in logits]).sum()
+        slopes = torch.autograd.grad(total, both, create_graph=True)
+        # Each slope counts by its view's size, so that one weight suits every head.
+        penalty = sum(g.float().square().sum() * (g[0].numel() / 1024 / _BATCH) for g in slopes)
+        real, fake = [x[:_BATCH] for x in logits], [x[_BATCH:] for x in logits]
+        loss = len(real) * reference.discriminator_loss(real, fake, "rasgan") + _PENALTY / 2 * penalty
+        self._of_critic.descend(loss, self._share * _RATE_OF_CRITIC)
+        self._heads.requires_grad_(False)
+        loss = reference.generator_loss([x.detach() for x in real], self._judge(fakes), "rasgan")
+        self._of_generator.descend(loss, self._share * _RATE_OF_GENERATOR)
+        self._heads.requires_grad_(True)
+        for ours, theirs in zip(self._average.parameters(), self._generator.parameters(), strict=True):
+            ours.lerp_(theirs.detach(), self._move)
+
     def step(self, progress: float) -> None:
         """The rates fall to a fifth as `progress` goes from 0 to 1."""
-        share = 0.6 + 0.4 * math.cos(math.pi * progress)
-        with self._autocast():
-            generated = self._generator(torch.randn(_BATCH, _NOISE))
-        fakes = self._views(generated)  # One pass of the frozen backbone serves both updates.
-        sides = [
-            [x.detach().requires_grad_() for x in side] for side in (self._views(self._reals(_BATCH)), fakes)
-        ]
-        real, fake = map(self._logits, sides)
-        total = sum(logits.sum() / logits[0].numel() for logits in real + fake)
-        slopes = torch.autograd.grad(total, sides[0] + sides[1], create_graph=True)  # type: ignore[arg-type]
-        # Each slope counts by its view's size, so that one weight suits every head.
-        penalty = sum(g.float().square().sum() * g[0].numel() / 1024 for g in slopes) / _BATCH
-        loss = len(real) * reference.discriminator_loss(real, fake, "rasgan") + _PENALTY / 2 * penalty
-        self._of_critic.descend(loss, share * _RATE_OF_CRITIC)
-        loss = reference.generator_loss([x.detach() for x in real], self._logits(fakes), "rasgan")
-        self._of_generator.descend(loss, share * _RATE_OF_GENERATOR)
         self._steps += 1
-        for ours, theirs in zip(self._average.parameters(), self._generator.parameters(), strict=True):
-            ours.lerp_(theirs.detach(), 1 - 0.5 ** (1 / (_AVERAGE * self._steps)))
+        self._share.fill_(0.6 + 0.4 * math.cos(math.pi * progress))
+        self._move.fill_(1 - 0.5 ** (1 / (_AVERAGE * self._steps)))
+        self._launch()
 
     def sample(self, count: int) -> Tensor:
-        images = torch.cat([self._average(noise) for noise in torch.randn(count, _NOISE).split(100)])
-        return images.add(1).mul(127.5).round().byte()
+        batches = torch.randn(count, _NOISE, device=self._device).split(100)
+        return torch.cat([self._average(noise).add(1).mul(127.5).round().byte() for noise in batches])

@@ -1,7 +1,8 @@
 """The headline: how soon the defaults reach, on photos, the scores that two baselines have at their end.
 
-Each contender is a process with one thread, and its clock is its own CPU time in training. Stop this at any
-time: the same command keeps what has finished. Flags that it does not know go to the defaults.
+Each contender is a process with one thread. Its clock counts only training, and on a CPU only its own share
+of that. Stop this at any time: the same command keeps what has finished. Flags that it does not know go to
+the defaults.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import multiprocessing
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -30,7 +32,16 @@ from relfast.runs.scoring import Scorer
 from relfast.system import hardware
 
 _BASELINES = ("pixels", "stock")
-_MARKS = (40, 60, 79, 150, 225, 299)  # The seconds at which the defaults are also scored.
+# The defaults are also scored when just under these shares of the time have passed.
+_MARKS = (1 / 60, 1 / 30, 1 / 15, 1 / 8, 1 / 4)
+_STEPS_AT_ONCE = {"cpu": 1, "cuda": 10}
+
+
+def _clock(device: torch.device) -> float:
+    if device.type == "cpu":
+        return time.process_time()
+    torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 class Relfast:
@@ -40,9 +51,10 @@ class Relfast:
         self._take_step, _ = accelerate.prepare(self._step, run.config.compile == "on")
 
     def fit_schedule(self, seconds: float) -> None:
-        steps = seconds / pace.seconds_a_step(self._step, self._take_step, 3, time.process_time)
+        clock, budget = partial(_clock, self._step.device), min(3, seconds / 100)
+        steps = seconds / pace.seconds_a_step(self._step, self._take_step, budget, clock)
         config = schedule.fitted(self._config, steps, chosen=())
-        self._step.schedule.replace(lambda *span: schedule.schedule(config, *span))
+        self._step.schedule.replace(partial(schedule.schedule, config))
 
     def step(self, progress: float) -> None:
         self._take_step(self._done)
@@ -53,27 +65,28 @@ class Relfast:
 
 
 def _race(name: str, seed: int, args: argparse.Namespace, extra: list[str]) -> list[Line]:
-    extra = extra if name == "defaults" else ["--preset=fast"]
-    settings = hashlib.sha256(repr([args.data, args.seconds, extra]).encode()).hexdigest()[:8]
-    path = args.out / f"{name}-{seed}-{settings}.json"
+    flags = [f"--{flag}={vars(args)[flag]}" for flag in ("data", "size", "device")]
+    flags += [f"--max-seconds={args.seconds}", *(extra if name == "defaults" else ["--preset=fast"])]
+    path = args.out / f"{name}-{seed}-{hashlib.sha256(repr(flags).encode()).hexdigest()[:8]}.json"
     if path.exists():
         return json.loads(path.read_bytes())
     torch.set_num_threads(1)
-    hardware.prepare(torch.device("cpu"))
-    flags = [f"--data={args.data}", "--size=128", f"--seed={seed}", f"--max-seconds={args.seconds}"]
-    run = planned(*flags, *extra, "--device=cpu", "--metric=none")
+    hardware.prepare(device := hardware.choose_device(args.device))
+    run = planned(*flags, f"--seed={seed}", "--metric=none")
     contender: Projected | Relfast
     if name == "stock":
-        contender = Projected(torch.from_numpy(run.images.all()).permute(0, 3, 1, 2), seed)
+        images = torch.from_numpy(run.images.all()).to(device).permute(0, 3, 1, 2)
+        contender = Projected(images, seed, compiled=images.is_cuda)
     else:
         contender = Relfast(run)
         contender.fit_schedule(args.seconds)
-    judge, lines, steps, seconds = Judge(run.images), [], 0, 0.0
-    for mark in [*(x for x in _MARKS if name == "defaults" and x < args.seconds / 2), args.seconds]:
-        while seconds < mark:
-            start = time.process_time()
-            contender.step(seconds / args.seconds)
-            steps, seconds = steps + 1, seconds + time.process_time() - start
+    judge, lines, steps, seconds = Judge(run.images, device), [], 0, 0.0
+    for mark in [*(0.98 * x for x in _MARKS if name == "defaults" and not args.ends_only), 1]:
+        while seconds < mark * args.seconds:
+            start = _clock(device)
+            for _ in range(_STEPS_AT_ONCE[device.type]):
+                contender.step(seconds / args.seconds)
+            steps, seconds = steps + _STEPS_AT_ONCE[device.type], seconds + _clock(device) - start
         samples = contender.sample(judge.samples)
         lines.append({"seconds": seconds, "steps": steps, **judge.scores(samples)})
         command.note(f"{name}, seed {seed}: {lines[-1]}")
@@ -85,7 +98,7 @@ def _race(name: str, seed: int, args: argparse.Namespace, extra: list[str]) -> l
 def _reached(lines: list[Line], baseline: Line) -> str:
     first = next((line for line in lines if line["distance"] <= baseline["distance"]), None)
     return (
-        f"{first['seconds']:.0f} s ({baseline['seconds'] / first['seconds']:.0f}x)"
+        f"{first['seconds']:.3g} s ({baseline['seconds'] / first['seconds']:.0f}x)"
         if first
         else "not reached"
     )
@@ -95,9 +108,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = command.Parser("benchmarks.race", __doc__)
     parser.add_argument("data", help="colour photos, as for relfast.train")
     parser.add_argument("--seconds", type=float, default=1200, help="of training, for each contender")
+    parser.add_argument("--size", type=int, default=128)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--ends-only", action="store_true", help="take no score on the way")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--baselines", nargs="*", choices=_BASELINES, default=_BASELINES)
-    parser.add_argument("--jobs", type=int, default=1, help="contenders at once")
+    parser.add_argument("--jobs", type=int, default=1, help="contenders at once, on a CPU")
     parser.add_argument("--out", type=Path, default=Path("runs/race"))
     args, extra = parser.parse_known_args(argv)
     args.out.mkdir(parents=True, exist_ok=True)

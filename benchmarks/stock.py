@@ -10,6 +10,8 @@ from relfast.engine.accelerate import capture
 from relfast.recipes.config import Recipe
 from relfast.stock.trainer import Stock
 
+MODES = ["", ", in a graph"] if torch.cuda.is_available() else [""]
+
 
 def tuned(recipe: Recipe, images: np.ndarray, device: torch.device, compiled: bool) -> Callable[[], None]:
     """`Stock` with channels-last, fused Adam, autocast, torch.compile where it can be, and a CUDA graph."""

@@ -32,7 +32,7 @@ class StockOptimiser:
             laid_out = direction.unflatten(1, weight.movedim(1, -1).shape[1:]).movedim(-1, 1)
             weight.addcmul_(laid_out, self._rate, value=-math.sqrt(max(x.shape)))
 
-    def descend(self, loss: Tensor, rate: float) -> None:
+    def descend(self, loss: Tensor, rate: float | Tensor) -> None:
         loss.backward(inputs=self._weights)
         self._rate.fill_(rate)
         self._adam.step()

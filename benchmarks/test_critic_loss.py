@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import relfast
 from benchmarks import foreign_critics as critics
 from benchmarks.memory import peak_bytes
+from benchmarks.stock import MODES, graphed
 
 # For each size, the critic's arguments and the shape of a batch.
 CRITICS = {
@@ -74,18 +75,19 @@ def update(way, name, size, kind, precision, device):
     return run
 
 
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("size", ["small", "large"])
 @pytest.mark.parametrize("name", CRITICS)
 @pytest.mark.parametrize("kind", ["r1r2", "r1", "gp"])
-def test_critic_loss(race, device, kind, name, size, precision):
+def test_critic_loss(race, device, kind, name, size, precision, mode):
     ways = {"relfast": with_relfast, "autograd": with_autograd}
     if (size, precision) == ("small", "fp32"):
         exact = [update(way, name, size, kind, "fp64", device)() for way in ways.values()]
         torch.testing.assert_close(*exact, rtol=1e-9, atol=1e-9)
     makers = {key: lambda w=way: update(w, name, size, kind, precision, device) for key, way in ways.items()}
     peaks = {key: peak_bytes(make, device) for key, make in makers.items()}
-    contestants = {key: make() for key, make in makers.items()}
-    facts = {"peak_bytes": peaks, "summary": (f"{name}, {size}", f"`-{kind}` {precision}")}
-    case, seconds = f"{name}, {size}, {precision}", 2 if size == "large" else 1
+    contestants = {key: graphed(make()) if mode else make() for key, make in makers.items()}
+    facts = {"peak_bytes": peaks, "summary": (f"{name}, {size}", f"`-{kind}` {precision}{mode}")}
+    case, seconds = f"{name}, {size}, {precision}{mode}", 2 if size == "large" else 1
     race(f"critic_loss with rsgan-{kind}", case, contestants, seconds, **facts)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import relfast
 from benchmarks import foreign_critics
-from benchmarks.stock import graphed
+from benchmarks.stock import MODES, graphed
 from relfast.engine import muon
 from relfast.ops import augment, matrices, plain_augment
 
@@ -42,9 +42,6 @@ def race_op(race, table, case, ours, formula, inputs):
     race(
         table, case, {name: graphed(call) for name, call in calls.items()} if "graph" in case else calls, 0.5
     )
-
-
-MODES = ["", ", in a graph"] if torch.cuda.is_available() else [""]
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -131,6 +131,17 @@ def test_buffers_and_randomness_continue_bit_for_bit(settings):
     )
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("compiles", ["off", "on"])
+def test_random_networks_are_replayed_on_a_gpu_and_continue(compiles, caplog):
+    settings = {"device": "cuda", "compile": compiles, "log_every": 1}
+    whole = fit(**pair(), **settings, out="whole", steps=4)
+    fit(**pair(), **settings, steps=2)
+    continued = fit(**pair(seed=1), **settings, steps=4)
+    assert not warnings(caplog)
+    assert continued.log[-1]["loss_d"] == pytest.approx(whole.log[-1]["loss_d"], rel=1e-3)
+
+
 def test_a_networks_random_numbers_are_fresh_at_each_step_and_repeat_in_a_micro_batch():
     drawn, networks = [], pair()
     networks["generator"].last.register_forward_pre_hook(lambda *_: drawn.append(torch.rand(()).item()))

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 import relfast
 from relfast import evaluate, plot, reference, train
+from relfast.engine import accelerate
 from relfast.models.architecture import Architecture
 from relfast.models.backbone import MODEL, Backbone, _patches, views
 from relfast.models.modulated import Generator
@@ -109,6 +110,19 @@ def test_both_networks_get_autograds_gradients(stand_in, loss):
     for network, gradients in zip(objectives, expected, strict=True):
         ours = network.views(network.gradient).values()
         assert_near(*(torch.cat([x.flatten() for x in side]) for side in (ours, gradients)), 1e-7)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("compiles", [False, True], ids=["plain", "compiled"])
+def test_a_replayed_step_sees_the_patches_that_an_eager_one_does(stand_in, compiles):
+    flags = {"data": "data.npz", "backbone_weights": str(stand_in[1]), "size": Size(64, 64), "metric": "none"}
+    step = plan.make(flags | {"conditional": "on", "precision": "fp32"}, None).step()
+    take_step, problems = accelerate.checked(step, compiles)
+    assert accelerate.GRAPH in problems
+    assert not any(problems.values()), problems
+    for number in range(260):
+        take_step(number)
+    assert step.skipped_updates(260) == 0
 
 
 @pytest.mark.parametrize(

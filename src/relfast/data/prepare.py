@@ -5,7 +5,6 @@ import hashlib
 import mmap
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -18,7 +17,6 @@ from relfast.data.source import NOT_AN_IMAGE, Source, Target, UnreadableError
 from relfast.system.errors import UserError
 from relfast.system.size import MOST_CLASSES, Size
 
-T = TypeVar("T")
 _MOST_LISTED = 10
 
 
@@ -107,7 +105,7 @@ def _decoded(source: Source, size: Size, channels: int, keep_pixels: bool) -> tu
     kept, plain = np.array(index["kept"]), np.array(index["plain"]) & source.is_files
     sizes = np.array([index["widths"], index["heights"]]).T
 
-    def again(row: int, read: Callable[[int], T]) -> T:
+    def again[T](row: int, read: Callable[[int], T]) -> T:
         try:
             return read(int(kept[row]))
         except UnreadableError as error:

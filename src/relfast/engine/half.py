@@ -5,7 +5,7 @@ float32 and rounds the sum, so doing the same here keeps the run's arithmetic.
 """
 
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,8 +15,6 @@ from torch.utils._pytree import tree_map_only
 from relfast.system import hardware
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-P = ParamSpec("P")
-R = TypeVar("R")
 _aten = torch.ops.aten
 _PRODUCTS = {
     _aten.convolution.default,
@@ -45,7 +43,7 @@ def is_lacking(dtype: torch.dtype, device: torch.device) -> bool:
     return dtype == torch.float16 and device.type == "cpu"
 
 
-def adapted(function: Callable[P, R], dtype: torch.dtype, device: torch.device) -> Callable[P, R]:
+def adapted[**P, R](function: Callable[P, R], dtype: torch.dtype, device: torch.device) -> Callable[P, R]:
     """`function`, with its convolutions and matrix products emulated if this device needs that."""
 
     def emulated(*args: P.args, **kwargs: P.kwargs) -> R:

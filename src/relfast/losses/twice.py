@@ -6,7 +6,7 @@ import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,9 +14,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from relfast.system.errors import UserError
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 class _Switch:
@@ -94,7 +91,7 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
     return contextlib.nullcontext()
 
 
-def outside_compiler(function: Callable[P, R]) -> Callable[P, R]:
+def outside_compiler[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """`torch.compiler.disable`, without the seconds that importing the compiler takes."""
 
     @functools.wraps(function)

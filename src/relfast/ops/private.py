@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-T = TypeVar("T")
 Node = Any  # The attributes of an autograd node depend on its operation.
 
 
@@ -231,7 +230,7 @@ class _Nested(torch.autograd.Function):
         return None, None
 
 
-def with_whole_nodes(work: Callable[[], T], like: Tensor) -> T:
+def with_whole_nodes[T](work: Callable[[], T], like: Tensor) -> T:
     """Does work that calls nodes, from inside a backward pass. `like` is any float tensor on the device.
 
     In a pass that names its inputs, a node leaves out the gradients that the pass does not need. Inside

@@ -3,16 +3,15 @@
 import dataclasses
 import sys
 from collections.abc import Collection, Mapping
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from relfast.system.errors import UserError, unknown
 from relfast.system.size import Size
 
-T = TypeVar("T")
 Switch = Literal["off", "on"]
 
 
-def setting(default: T, help: str | None, low: float | None = None, high: float | None = None) -> T:
+def setting[T](default: T, help: str | None, low: float | None = None, high: float | None = None) -> T:
     """A field with inclusive limits. One without help is worked out, and has no flag."""
     return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high})
 
@@ -62,7 +61,7 @@ def groups(cls: type) -> list[Any]:
     return [base for base in cls.__mro__ if Group in base.__bases__]
 
 
-def part(settings: Any, cls: type[T]) -> T:
+def part[T](settings: Any, cls: type[T]) -> T:
     """The settings that one of the groups holds."""
     return cls(**{name: getattr(settings, name) for name in names(cls)})
 
@@ -86,5 +85,5 @@ def to_json(settings: Any, cls: Any = None) -> dict[str, Any]:
     return {name: str(value) if isinstance(value, Size) else value for name, value in values.items()}
 
 
-def from_json(cls: type[T], values: Mapping[str, Any]) -> T:
+def from_json[T](cls: type[T], values: Mapping[str, Any]) -> T:
     return cls(**{**values, "size": Size.parse(str(values["size"]))})

@@ -2,12 +2,10 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-M = TypeVar("M", bound=nn.Module)
 
 
 def unwrapped(module: Any) -> Any:
@@ -20,7 +18,7 @@ def unwrapped(module: Any) -> Any:
 
 
 @torch.no_grad()
-def frozen_copy(module: M) -> M:
+def frozen_copy[M: nn.Module](module: M) -> M:
     # `weight_norm` and `spectral_norm` leave a computed weight on the module, which deepcopy refuses.
     computed = {
         id(value): value.detach().clone()

@@ -4,16 +4,14 @@ import contextlib
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-T = TypeVar("T")
 SECONDS_BETWEEN_LINES = 30
 
 
-def counted(
+def counted[T](
     things: Iterable[T], total: int, what: str, length: Callable[[T], int] = lambda _: 1
 ) -> Iterator[T]:
     console, done, last_line = Console(stderr=True), 0, time.monotonic()

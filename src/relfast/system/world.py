@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,7 +18,6 @@ from torch import Tensor
 from relfast.system import cards, hardware
 from relfast.system.errors import UserError
 
-T = TypeVar("T")
 _SET_UP_TIMEOUT = timedelta(days=1)  # One machine may have a large set to decode, and another not.
 _muted = False
 
@@ -90,7 +89,7 @@ class World:
         dist.all_gather_object(problems, mine, self._set_up)
         return next((f"{text} (on rank {rank})" for rank, text in enumerate(problems) if text), None)
 
-    def from_first(self, work: Callable[[], T]) -> T:
+    def from_first[T](self, work: Callable[[], T]) -> T:
         """What `work` gives, or the UserError that it raises, on the first rank."""
         if self.size == 1:
             return work()
