@@ -119,8 +119,9 @@ def pip(tag):
     ],
 )
 def test_every_command_names_a_card_that_torch_cannot_use_and_the_remedy(
-    machine, capsys, tmp_path, name, driver, build, cause, remedy
+    machine, capsys, tmp_path, monkeypatch, name, driver, build, cause, remedy
 ):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.14.1"))
     machine(name, driver, build)
     texts = [error_of(train.main, flags, capsys) for flags in ([], ["--device=cuda"])]
     texts.append(error_of(info.main, ["--check"], capsys))
@@ -138,6 +139,8 @@ def test_a_torch_with_no_build_for_cuda_12_gives_way_to_the_last_that_had_one(ma
     monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.15.0+cu132"))
     monkeypatch.setattr(cards, "version", lambda name: "99.0")
     assert "torch==2.14.1+cu126 torchvision==0.29.1+cu126" in cards.problem()
+    machine(T4, build=None)
+    assert "torch==99.0+cu132" in cards.problem()
 
 
 def test_work_that_a_cpu_can_do_goes_on_there_with_one_line(machine, caplog):

@@ -30,6 +30,7 @@ class _Build(NamedTuple):
 
 # Every torch from 2.11 to 2.14 comes in these two builds. The limits are compute capabilities.
 _BUILDS = [_Build("cu130", 13, (7, 5), (12, 9)), _Build("cu126", 12, (5, 0), (9, 0))]
+_LATER_TAG = "cu132"  # Later ones have this as their default, and no build for CUDA 12.
 _LAST_FOR_CUDA_12 = {"torch": "2.14.1", "torchvision": "0.29.1"}
 
 
@@ -84,13 +85,12 @@ def _remedy(card: Card) -> str:
     for build in builds:
         if build.cuda <= card.cuda[0]:
             versions = {name: version(name).split("+")[0] for name in ("torch", "torchvision")}
-            if build.cuda == 12 and torch.__version__ >= "2.15":
-                versions = _LAST_FOR_CUDA_12
+            tag = build.tag
+            if torch.__version__ >= "2.15":
+                versions, tag = (_LAST_FOR_CUDA_12, tag) if build.cuda == 12 else (versions, _LATER_TAG)
             # Without the tag, pip would take the installed build for the one that was asked for.
-            pins = [f"{name}=={number}+{build.tag}" for name, number in versions.items()]
-            return (
-                f"Run: pip install {' '.join(pins)} --index-url https://download.pytorch.org/whl/{build.tag}"
-            )
+            pins = [f"{name}=={number}+{tag}" for name, number in versions.items()]
+            return f"Run: pip install {' '.join(pins)} --index-url https://download.pytorch.org/whl/{tag}"
     return (
         f"Install driver {_DRIVERS[builds[0].cuda]} or later from https://www.nvidia.com/drivers "
         "(on Ubuntu, run: sudo ubuntu-drivers install), and restart"
