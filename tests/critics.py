@@ -2,6 +2,7 @@
 
 import warnings
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -59,9 +60,15 @@ def written_through_a_view(self, x):
     return x
 
 
-def scripted():
+def script(module):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     with warnings.catch_warnings(action="ignore"):
-        return torch.jit.script(nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh(), nn.Conv2d(4, 1, 3), nn.ReLU()))
+        return torch.jit.script(module)
+
+
+def scripted():
+    return script(nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh(), nn.Conv2d(4, 1, 3), nn.ReLU()))
 
 
 def partly_frozen():

@@ -16,6 +16,7 @@ from relfast.engine.network import Network
 from relfast.recipes.own import Own
 from relfast.runs import plan
 from relfast.system.errors import UserError
+from tests.critics import script
 from tests.helpers import RUN, advance, assert_near, assert_same_run, error_of, weights
 from tests.own_networks import IMAGES, TINY, Critic, Generator, fit, pair
 
@@ -242,7 +243,7 @@ class Flat(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("wrap", [torch.compile, nn.DataParallel, torch.jit.script])
+@pytest.mark.parametrize("wrap", [torch.compile, nn.DataParallel, script])
 def test_a_wrapped_critic_that_views_grey_images_trains_as_the_plain_one(wrap):
     for out, critic in (("plain", lambda x: x), ("run", wrap)):
         torch.manual_seed(0)

@@ -1,6 +1,7 @@
 """Calls a critic so that its result can be differentiated twice, as a gradient penalty needs."""
 
 import contextlib
+import contextvars
 import functools
 import operator
 import sys
@@ -25,18 +26,20 @@ class _Switch:
     def __init__(self, setting: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
         self._setting, self._restore = setting, contextlib.ExitStack()
         self._lock, self._users = threading.Lock(), 0
+        # sdpa_kernel sets a context variable, which can only be reset in the context that set it.
+        self._context = contextvars.Context()
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                self._restore.enter_context(self._setting())
+                self._context.run(self._restore.enter_context, self._setting())
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
             if not self._users:
-                self._restore.close()
+                self._context.run(self._restore.close)
 
 
 @contextlib.contextmanager
