@@ -75,9 +75,8 @@ class Projected:
         )
         # The share of the learning rates, and how far the average moves. At 0, a step changes no weight.
         self._share, self._move = torch.zeros(2, device=device)
-        self._inputs, self._judge = (
-            torch.compile(f, dynamic=False) if compiled else f for f in (self._both_sides, self._logits)
-        )
+        self._inputs = torch.compile(self._both_sides, dynamic=False) if compiled else self._both_sides
+        self._judge = torch.compile(self._logits, dynamic=False) if compiled else self._logits
         self._launch = graphed(self._step) if images.is_cuda else self._step
 
     def _reals(self, count: int) -> Tensor:

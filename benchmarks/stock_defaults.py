@@ -93,4 +93,4 @@ class StockDefaults:
         self._of_generator.descend(loss, config.lr_generator)
         self._critic.requires_grad_(True)
         with torch.no_grad():
-            torch._foreach_lerp_(self._average, self._weights, 0.01)  # type: ignore[arg-type]
+            torch._foreach_lerp_(self._average, self._weights, 0.01)

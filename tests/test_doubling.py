@@ -25,7 +25,6 @@ def test_doubling_by_blocks_is_torchs(channels, size, dtype):
         torch.randn(shape).to(dtype) for shape in ((2, 6, *size), (6, channels, 4, 4), (2, channels, *size))
     )
     assert doubling.gains(x, channels)
-    assert_same(
-        doubling.transposed_convolution, lambda x, w: F.conv_transpose2d(x, w, None, 2, 1), [x, weight]
-    )
+    assert_same(doubling.by_blocks, lambda x, w: F.conv_transpose2d(x, w, None, 2, 1), [x, weight])
+    picture = picture.contiguous(memory_format=torch.channels_last)
     assert_same(doubling.bilinear, lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), [picture])

@@ -110,7 +110,7 @@ def _decoded(source: Source, size: Size, channels: int, keep_pixels: bool) -> tu
             return read(int(kept[row]))
         except UnreadableError as error:
             raise UserError(
-                f"{source.describe(kept[row])} in {source.name} can no longer be read: {error}"
+                f"{source.describe(int(kept[row]))} in {source.name} can no longer be read: {error}"
             ) from None
 
     def decode(rows: np.ndarray) -> np.ndarray:

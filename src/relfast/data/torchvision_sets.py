@@ -34,7 +34,7 @@ def _idx(folder: Path, pattern: str) -> np.ndarray:
     try:
         data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         shape = np.frombuffer(data, ">u4", data[3], offset=4)
-        return np.frombuffer(data, np.uint8, offset=4 + shape.nbytes).reshape(shape)
+        return np.frombuffer(data, np.uint8, offset=4 + shape.nbytes).reshape(shape.tolist())
     except (gzip.BadGzipFile, zlib.error, EOFError, ValueError, IndexError):
         raise UserError(f"cannot read {path}: it is damaged or cut short") from None
 

@@ -1,7 +1,8 @@
 """Doubling the size of a map to a few channels, for which a CPU has only slow kernels.
 
 oneDNN fills vectors of 16 channels, so three waste most of each. With the four pixels of a 2×2 block as
-channels, a transposed convolution is an ordinary one of twelve, and over twice as fast.
+channels, a transposed convolution is an ordinary one of twelve. In bfloat16 that is about twice as fast. In
+float32 it gains less, and its backward pass loses that again.
 """
 
 import torch
@@ -29,7 +30,9 @@ def by_blocks(x: Tensor, weight: Tensor, padding: int = 1) -> Tensor:
 
 def transposed_convolution(x: Tensor, weight: Tensor) -> Tensor:
     """With a 4×4 kernel, stride 2 and padding 1."""
-    return by_blocks(x, weight) if gains(x, weight.shape[1]) else F.conv_transpose2d(x, weight, None, 2, 1)
+    if gains(x, weight.shape[1]) and (x.dtype == torch.bfloat16 or not x.requires_grad):
+        return by_blocks(x, weight)
+    return F.conv_transpose2d(x, weight, None, 2, 1)
 
 
 def bilinear_filter(like: Tensor) -> Tensor:
@@ -39,7 +42,7 @@ def bilinear_filter(like: Tensor) -> Tensor:
 
 
 def bilinear(x: Tensor) -> Tensor:
-    if not gains(x, x.shape[1]):
+    if x.dtype != torch.bfloat16 or not gains(x, x.shape[1]):
         return F.interpolate(x, scale_factor=2, mode="bilinear")
     weight = torch.eye(x.shape[1], dtype=x.dtype)[..., None, None] * bilinear_filter(x)
     return by_blocks(F.pad(x, (1, 1, 1, 1), "replicate"), weight, padding=0)

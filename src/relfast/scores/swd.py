@@ -23,20 +23,27 @@ _BINS, _KNEE = 2048, 2.0
 _MOST_IMAGES = 128  # At once.
 
 
-def _blur(x: Tensor, stride: int = 1) -> Tensor:
-    taps = x.new_tensor([1, 4, 6, 4, 1]) / 16
-    kernel = taps.outer(taps).expand(x.shape[1], 1, -1, -1)
-    return F.conv2d(F.pad(x, (2, 2, 2, 2), mode="reflect"), kernel, stride=stride, groups=x.shape[1])
+def _halved(x: Tensor) -> Tensor:
+    """Every other row, after the filter 1 4 6 4 1. Sums of rows are faster than its convolution."""
+    padded, rows = F.pad(x, (0, 0, 2, 2), mode="reflect"), (x.shape[2] + 1) // 2
+    a, b, c, d, e = (padded[:, :, tap::2][:, :, :rows] for tap in range(5))
+    return (a + e).add_(b + d, alpha=4).add_(c, alpha=6).div_(16)
+
+
+def _doubled(x: Tensor, rows: int) -> Tensor:
+    """Rows of zeros between these, and then the same filter times two."""
+    padded = torch.cat([x[:, :, 1, None], x, x[:, :, -1 - rows % 2, None]], 2)
+    before, after = padded[:, :, :-2], padded[:, :, 2:]
+    pairs = (before + after).add_(x, alpha=6).div_(8), (x + after).div_(2)
+    return torch.stack(pairs, 3).flatten(2, 3)[:, :, :rows]
 
 
 def pyramid(x: Tensor) -> list[Tensor]:
     levels = []
     while min(x.shape[2:]) >= 2 * _SMALLEST_LEVEL:
-        smaller = _blur(x, stride=2)
-        spread = torch.zeros_like(x)
-        spread[..., ::2, ::2] = 4 * smaller
-        levels.append(x - _blur(spread))
-        x = smaller
+        turned = _halved(_halved(x).mT)
+        levels.append(x - _doubled(_doubled(turned, x.shape[3]).mT.contiguous(), x.shape[2]))
+        x = turned.mT.contiguous()
     return [*levels, x]
 
 
@@ -101,7 +108,7 @@ class SlicedWasserstein(Metric):
         stream = functools.cache(np.random.default_rng)
         for batch in batches:
             for images in batch.split(_MOST_IMAGES):
-                levels = pyramid(images.to(self._device).float())
+                levels = pyramid(images.to(self._device).contiguous().float())
                 yield [_patches(level, stream(number)) for number, level in enumerate(levels)]
 
     def _deviations(self, batches: Iterable[Tensor]) -> list[Tensor]:
