@@ -32,6 +32,8 @@ from relfast.system.errors import UserError
 
 _KERNEL_TESTS = [f"tests/test_{name}.py" for name in ("losses", "norm_penalty", "augment", "matrices")]
 _KERNEL_TESTS += ["-k", "the_reference"]
+# The first has parts of its own. The others have no test for a GPU, and need extras.
+_LEFT_OUT = ("accelerate", "films", "heic")
 _TINY = ["--generator-width=2", "--critic-width=2", "--eval-samples=16", "--steps=4", "--compile=off"]
 
 
@@ -76,21 +78,53 @@ class Parts:
             )
         return [line for line in log.read(folder.metrics) if "score" in line]
 
-    def build(self) -> Iterator[str]:
+    def summary(self) -> Iterator[str]:
+        """The most telling figures. It also builds, which every other part needs."""
         dry = ["--dry-run"] * self._args.rehearse
         options = [*dry, "--no-build-isolation", "--no-deps", "--ignore-requires-python", "-e", "."]
-        pip = ["env", "RELFAST_REQUIRE_KERNELS=1", sys.executable, "-m", "pip"]
+        pip = ["env", "RELFAST_REQUIRE_KERNELS=1", "CUDAARCHS=native", sys.executable, "-m", "pip"]
         yield self._shell(*pip, "install", *options, last=3)
-
-    def first_run(self) -> Iterator[str]:
         yield self._shell(sys.executable, "-m", "relfast.info", "--check", last=50)
         shutil.rmtree(out := self._args.out / "bare", ignore_errors=True)
         start = time.perf_counter()
         yield self._shell(sys.executable, "-m", "relfast.train", f"--out={out}", *self._tiny)
         yield f"The bare command took {time.perf_counter() - start:.1f} s. The target is 30 s."
+        yield from self._cats("cats-minute", "--max-seconds=60")
+
+    def _cats(self, name: str, *flags: str) -> Iterator[str]:
+        # Without the preset's name, a machine that lacks the backbone would train another recipe.
+        lines = self._trained(
+            name, self._data("cats"), "--preset=photos", "--size=256", *self._metric, *flags
+        )
+        memory, last = 0 if self._args.rehearse else torch.cuda.max_memory_reserved(), lines[-1]
+        yield f"Cats at 256 px, in {last['step']:,} steps and {last['train_seconds']:.0f} s: {name}/latest.png."
+        share = 1 - last["train_seconds"] / last["wall_seconds"]
+        yield f"That took {memory / 1e9:.1f} GB (target: 8), and {share:.0%} of its time was not training."
+
+    def default_steps(self) -> Iterator[str]:
+        yield "Target: 2x tuned."
+        yield self._benchmarks("benchmarks/test_defaults.py", "-k", "32-auto or 256-auto")
+
+    def race(self) -> Iterator[str]:
+        yield "Target: the defaults reach the baseline's score 4x sooner."
+        baseline, own, size = (2, 1, 128) if self._args.rehearse else (300, 75, 256)
+        flags = [
+            f"--seconds={baseline}",
+            f"--own-seconds={own}",
+            f"--size={size}",
+            f"--device={self._device}",
+        ]
+        flags += ["--seeds=1", "--baselines=stock", f"--out={self._args.out / 'race'}"]
+        flags += ["--ends-only", "--samples=16"] * self._args.rehearse
+        cats = self._data("cats").removeprefix("--data=")
+        yield self._shell(sys.executable, "-m", "benchmarks.race", cats, *flags, last=14)
+
+    def critic_loss(self) -> Iterator[str]:
+        yield "Target: 1.5x autograd, eager and in a graph."
+        yield self._benchmarks("benchmarks/test_critic_loss.py", "-k", "r1r2 and large and bf16")
 
     def tests(self) -> Iterator[str]:
-        yield self._pytest("tests", "--ignore=tests/test_accelerate.py", "--continue-on-collection-errors")
+        yield self._pytest("tests", *(f"--ignore=tests/test_{name}.py" for name in _LEFT_OUT))
 
     def replay(self) -> Iterator[str]:
         yield self._pytest("tests/test_accelerate.py", "-k", "not compiled")
@@ -106,11 +140,8 @@ class Parts:
             yield self._pytest(*_KERNEL_TESTS, under=() if self._args.rehearse else under)
 
     def defaults(self) -> Iterator[str]:
-        lines = self._trained("cats", self._data("cats"), "--size=256", "--metric=swd", "--max-seconds=240")
-        memory = 0 if self._args.rehearse else torch.cuda.max_memory_reserved()
-        scores = ", ".join(f"{line['score']:.0f}" for line in lines)
-        yield f"Cats at 256 px, in {lines[-1]['step']:,} steps: swd {scores}. Look at cats/samples."
-        yield f"That took {memory / 1e9:.1f} GB (target: 8)."
+        yield "Target: under 20 % is not training."
+        yield from self._cats("cats")
 
     def _steps(self, *cases: str) -> str:
         return self._benchmarks(*(f"benchmarks/test_step.py::test_compiled[{case}-bf16]" for case in cases))
@@ -121,13 +152,12 @@ class Parts:
 
     def more_steps(self) -> Iterator[str]:
         yield "Target: 2x tuned."
-        networks = ("fast", "cifar10-one-pass", "cat64-spectral")
-        yield self._steps(*(f"{network}-rasgan-gp-32" for network in networks))
+        yield self._steps("cifar10-one-pass-rasgan-gp-32", "cat64-spectral-rasgan-gp-32")
 
     def other_steps(self) -> Iterator[str]:
         yield "Targets: 1.5x tuned; no slower than tuned; 35 % of the matrix rate."
         large = 128 if self._args.rehearse else 512
-        yield self._steps("cat64-rasgan-gp-32", "cat64-rasgan-32", f"fast-muon-rasgan-gp-{large}")
+        yield self._steps("cat64-rasgan-gp-32", "cat64-rasgan-32", f"fast-rasgan-gp-{large}")
 
     def ops(self) -> Iterator[str]:
         yield "Targets: 2x eager; 5x eager in a graph; 1.5x compiled."

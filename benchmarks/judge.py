@@ -15,14 +15,14 @@ _SMALL_SIDE = (
 
 
 class Judge:
-    name, samples = f"fd:{_MODEL}", 1000
+    name = f"fd:{_MODEL}"
 
-    def __init__(self, images: Images, device: torch.device) -> None:
+    def __init__(self, images: Images, device: torch.device, samples: int) -> None:
         self._network, self._device = TimmFeatures(_MODEL, device), device
         if max(images.size) <= 128:
             self._network.size = (_SMALL_SIDE, _SMALL_SIDE)
         self._network.load(None)
-        self._reals = self._features(torch.cat(list(images.batches(min(self.samples, images.count)))))
+        self._reals = self._features(torch.cat(list(images.batches(min(samples, images.count)))))
 
     def _features(self, images: Tensor) -> Tensor:
         with torch.autocast(self._device.type, torch.bfloat16, hardware.has_bfloat16(self._device)):

@@ -66,8 +66,12 @@ class Relfast:
 
 def _race(name: str, seed: int, args: argparse.Namespace, extra: list[str]) -> list[Line]:
     flags = [f"--{flag}={vars(args)[flag]}" for flag in ("data", "size", "device")]
-    flags += [f"--max-seconds={args.seconds}", *(extra if name == "defaults" else ["--preset=fast"])]
-    path = args.out / f"{name}-{seed}-{hashlib.sha256(repr(flags).encode()).hexdigest()[:8]}.json"
+    budget = (name == "defaults" and args.own_seconds) or args.seconds
+    flags += [f"--max-seconds={budget}", *(extra if name == "defaults" else ["--preset=fast"])]
+    path = (
+        args.out
+        / f"{name}-{seed}-{hashlib.sha256(repr([flags, args.samples]).encode()).hexdigest()[:8]}.json"
+    )
     if path.exists():
         return json.loads(path.read_bytes())
     torch.set_num_threads(1)
@@ -79,15 +83,15 @@ def _race(name: str, seed: int, args: argparse.Namespace, extra: list[str]) -> l
         contender = Projected(images, seed, compiled=images.is_cuda)
     else:
         contender = Relfast(run)
-        contender.fit_schedule(args.seconds)
-    judge, lines, steps, seconds = Judge(run.images, device), [], 0, 0.0
+        contender.fit_schedule(budget)
+    judge, lines, steps, seconds = Judge(run.images, device, args.samples), [], 0, 0.0
     for mark in [*(0.98 * x for x in _MARKS if name == "defaults" and not args.ends_only), 1]:
-        while seconds < mark * args.seconds:
+        while seconds < mark * budget:
             start = _clock(device)
             for _ in range(_STEPS_AT_ONCE[device.type]):
-                contender.step(seconds / args.seconds)
+                contender.step(seconds / budget)
             steps, seconds = steps + _STEPS_AT_ONCE[device.type], seconds + _clock(device) - start
-        samples = contender.sample(judge.samples)
+        samples = contender.sample(args.samples)
         lines.append({"seconds": seconds, "steps": steps, **judge.scores(samples)})
         command.note(f"{name}, seed {seed}: {lines[-1]}")
     pictures.save(path.with_suffix(".png"), pictures.grid(samples[:64]))
@@ -108,8 +112,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = command.Parser("benchmarks.race", __doc__)
     parser.add_argument("data", help="colour photos, as for relfast.train")
     parser.add_argument("--seconds", type=float, default=1200, help="of training, for each contender")
+    parser.add_argument("--own-seconds", type=float, help="fewer than that, for the defaults")
     parser.add_argument("--size", type=int, default=128)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--samples", type=int, default=1000, help="for each side of a score")
     parser.add_argument("--ends-only", action="store_true", help="take no score on the way")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--baselines", nargs="*", choices=_BASELINES, default=_BASELINES)
