@@ -97,7 +97,7 @@ class Parts:
             name, self._data("cats"), "--preset=photos", "--size=256", *self._metric, *flags
         )
         memory, last = 0 if self._args.rehearse else torch.cuda.max_memory_reserved(), lines[-1]
-        yield f"Cats at 256 px, in {last['step']:,} steps and {last['train_seconds']:.0f} s: {name}/latest.png."
+        yield f"Cats at 256 px, {last['step']:,} steps in {last['train_seconds']:.0f} s: {name}/latest.png."
         share = 1 - last["train_seconds"] / last["wall_seconds"]
         yield f"That took {memory / 1e9:.1f} GB (target: 8), and {share:.0%} of its time was not training."
 
