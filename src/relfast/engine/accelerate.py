@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from relfast.engine import branches, compiling, self_check
+from relfast.engine import compiling, self_check
 from relfast.engine.step import Step
 from relfast.ops import extension
 from relfast.system import world
@@ -52,9 +52,7 @@ def compile_step(step: Step) -> bool:
     return _try_compiling(step) is None
 
 
-def capture(
-    graph: torch.cuda.CUDAGraph, work: Callable[[], object], prepare: Callable[[int], None], streams: int = 1
-) -> None:
+def capture(graph: torch.cuda.CUDAGraph, work: Callable[[], object], prepare: Callable[[int], None]) -> None:
     """Record `work` in the graph, after some calls that are not recorded, each after `prepare`."""
     # cuDNN tries its algorithms, and libraries make their workspaces, on the stream that will capture.
     stream = torch.cuda.Stream()
@@ -69,18 +67,18 @@ def capture(
     # The loaders' threads and NCCL's go on calling CUDA meanwhile. After a failed capture,
     # torch.cuda.graph stays on its stream, so the outer block is what goes back.
     with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        branches.branched(work, streams) if streams > 1 else work()
+        work()
 
 
 def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def captured(step: Step, streams: int = 1) -> Callable[[], None]:
+def captured(step: Step) -> Callable[[], None]:
     """The replay of the step's graph, unchecked."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.device(step.device), step.rehearsal():
-        capture(graph, step, step.seek, streams)
+        capture(graph, step, step.seek)
     return graph.replay
 
 
