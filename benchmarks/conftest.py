@@ -16,7 +16,7 @@ QUICK = [
     "test_default_step[32-auto",
     "test_default_step[128-auto",
     "test_uncompiled[cifar10-rasgan-gp-32-",
-    *(f"test_critic_loss[r1r2-{name}-large-bf16" for name in ("r3gan", "stylegan2", "u-net", "batch-norm")),
+    *(f"test_critic_loss[r1r2-{name}-large-fp32" for name in ("r3gan", "stylegan2", "u-net", "batch-norm")),
     "test_discriminator_loss[rasgan-32-",
     "test_discriminator_loss[rasgan-1000000-",
     "test_norm_penalty[64-",
@@ -27,7 +27,7 @@ QUICK = [
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="every case, and not only five minutes' worth")
+    parser.addoption("--full", action="store_true", help="every case, and not only a few of each kind")
 
 
 def pytest_configure(config):
