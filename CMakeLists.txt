@@ -28,6 +28,7 @@ endfunction()
 if(DEVICE STREQUAL "cpu")
   enable_language(CXX)
   add_kernels(relfast_cpu csrc/cpu.cpp)
+  target_sources(relfast_cpu PRIVATE csrc/winograd.cpp)
   if(NOT MSVC)
     # These let the loops vectorise. Unlike -ffast-math, they keep NaN and infinity.
     target_compile_options(relfast_cpu PRIVATE -Wall -fopenmp-simd -fno-trapping-math -fno-math-errno)

@@ -22,6 +22,7 @@ QUICK = [
     "test_norm_penalty[64-",
     "test_augmentation[32-",
     "test_optimiser",
+    "test_convolution[16-128-",
     "test_loading[resident",
 ]
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import relfast
 from benchmarks import foreign_critics
 from benchmarks.stock import MODES, graphed
-from relfast.engine import muon
-from relfast.ops import augment, matrices, plain_augment
+from relfast.engine import convolutions, muon
+from relfast.ops import augment, matrices, plain_augment, winograd
 
 # Written out, so that the baselines pay for none of relfast.reference's checks.
 FORMULAS = {
@@ -108,6 +108,34 @@ def test_optimiser(race, device, mode):
         ),
     }
     race("Around Muon", f"4 matrices{mode}", {k: graphed(f) if mode else f for k, f in calls.items()}, 0.5)
+
+
+# Images, inputs, outputs, the input's side and the stride: three of the photo recipe's, and two of `fast`'s.
+LAYERS = [
+    (16, 64, 64, 32, 1),
+    (16, 128, 128, 16, 1),
+    (16, 256, 256, 8, 1),
+    (96, 32, 64, 16, 2),
+    (96, 64, 128, 8, 2),
+]
+
+
+@pytest.mark.parametrize(("images", "inputs", "outputs", "side", "stride"), LAYERS)
+def test_convolution(race, device, images, inputs, outputs, side, stride):
+    """The result, and the gradients of the input and the weight."""
+    if device.type != "cpu" or not winograd.available():
+        pytest.skip("these kernels are for a CPU with AVX2")
+    x, weight = (
+        torch.randn(shape).contiguous(memory_format=torch.channels_last).requires_grad_()
+        for shape in ((images, inputs, side, side), (outputs, inputs, stride + 2, stride + 2))
+    )
+
+    def passes():
+        y = torch.conv2d(x, weight, None, stride, 1)
+        torch.autograd.grad(y, [x, weight], y)
+
+    case = f"{images}×{inputs}×{side}×{side} to {outputs}, stride {stride}"
+    race("A convolution in fp32", case, {"relfast": convolutions.adapted(passes, [weight]), "eager": passes})
 
 
 CRITICS = {

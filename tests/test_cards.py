@@ -206,7 +206,7 @@ def test_the_estimates_count_muon_as_torch_does(machine):
 
     for shape in ((6, 20), (20, 6)):
         with FlopCounterMode(display=False) as counter:
-            muon.orthogonalise(torch.ones(shape), 3)
+            muon.orthogonalise(torch.ones(1, *shape), 3)
         assert 3 * muon.flops(*shape) == counter.get_total_flops()
     machine(T4)
     config = default_config()

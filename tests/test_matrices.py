@@ -82,6 +82,16 @@ def test_muon_brings_singular_values_near_one_and_keeps_their_vectors(iterations
     assert torch.linalg.matrix_norm(u.T @ found @ v - torch.eye(len(values)), 2) <= tolerance
 
 
+@pytest.mark.parametrize("rank", [1, 32, 128])
+@pytest.mark.parametrize("iterations", [3, 4, 5])
+def test_iterating_on_the_gram_matrix_gives_the_same_direction(iterations, rank):
+    """A gradient often has few directions, and in the others the Gram matrix holds only rounding."""
+    x = torch.randn(128, rank) * torch.logspace(0, -4, rank) @ torch.randn(rank, 1024)
+    x /= x.norm()
+    expected = muon.orthogonalise(x[None].double(), iterations)[0]
+    assert torch.linalg.matrix_norm(muon.orthogonalise(x, iterations) - expected, 2) < 0.01
+
+
 @pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
 def test_five_iterations_step_as_torchs_muon_does_without_momentum(shape):
     theirs = torch.nn.Parameter(torch.zeros(shape))

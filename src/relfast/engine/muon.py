@@ -27,6 +27,22 @@ _POLYNOMIALS = {
 _SPARE_FLOPS = {"cuda": 1.5e9}
 
 
+def _whole_factor(gram: Tensor, iterations: int) -> Tensor:
+    """What all the iterations together multiply X by, from X Xᵀ alone.
+
+    For a wide X that takes far less arithmetic, but more launches, and half precision is too coarse for it.
+    """
+    whole = None
+    for number, (a, b, c) in enumerate(_POLYNOMIALS[iterations], 1):
+        factor = torch.addmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal().add_(a)
+        whole = factor if whole is None else factor @ whole
+        if number < iterations:
+            gram = factor @ gram @ factor
+    assert whole is not None
+    return whole
+
+
 def orthogonalise(x: Tensor, iterations: int, out: Tensor | None = None) -> Tensor:
     """About U Vᵀ, for a matrix U S Vᵀ whose norm is at most 1, or for each of a batch of them.
 
@@ -34,6 +50,8 @@ def orthogonalise(x: Tensor, iterations: int, out: Tensor | None = None) -> Tens
     """
     if x.shape[-2] > x.shape[-1]:
         return orthogonalise(x.mT, iterations, None if out is None else out.mT).mT
+    if x.is_cpu and x.ndim == 2 and x.element_size() >= 4 and x.shape[1] >= 2 * len(x):
+        return torch.mm(_whole_factor(x @ x.T, iterations), x, out=out)
     add_product = torch.addmm if x.ndim == 2 else torch.baddbmm
     for number, (a, b, c) in enumerate(_POLYNOMIALS[iterations], 1):
         gram = x @ x.mT

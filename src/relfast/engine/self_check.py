@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from relfast import reference
+from relfast.engine import convolutions
 from relfast.engine.step import Step
-from relfast.ops import augment, plain_augment
+from relfast.ops import augment, plain_augment, winograd
 from relfast.ops.losses import discriminator_loss
 from relfast.ops.matrices import Layout
 from relfast.ops.norm_penalty import gradient_norm_penalty
@@ -77,6 +78,19 @@ def _moved_matrices(like: Tensor, groups: list[list[int]], plain: bool) -> list[
     return [x.cpu().double() for x in (slots, weights, skipped)]
 
 
+@torch.enable_grad()
+def _convolved(stride: int, dtype: torch.dtype) -> list[Tensor]:
+    """A result and its gradients. In float64 they come from torch's own kernels."""
+    stream = torch.Generator().manual_seed(0)
+    x, weight = (
+        torch.randn(shape, generator=stream).to(dtype, memory_format=torch.channels_last).requires_grad_()
+        for shape in ((3, 32, 8 * stride, 7 * stride), (96, 32, stride + 2, stride + 2))
+    )
+    with convolutions.Faster():
+        y = torch.conv2d(x, weight, None, stride, 1)
+        return [each.detach().double() for each in (y, *torch.autograd.grad(y, [x, weight], y.detach()))]
+
+
 def _comparisons(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, torch.dtype, list, list]]:
     for name, tensors, rest in _kernel_cases(dtype, torch.Generator().manual_seed(0)):
         actual = _value_and_gradients(_OPS[name], [x.to(device) for x in tensors], rest)
@@ -91,6 +105,9 @@ def _comparisons(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str
             actual = _moved_matrices(torch.empty(0, dtype=each, device=device), groups, plain=False)
             expected = _moved_matrices(torch.empty(0, dtype=torch.float64), groups, plain=True)
             yield "the optimiser", each, actual, expected
+    for stride in (1, 2) if device.type == "cpu" and winograd.available() else ():
+        actual, expected = _convolved(stride, torch.float32), _convolved(stride, torch.float64)
+        yield "a convolution", torch.float32, actual, expected
 
 
 def kernels(device: torch.device, dtype: torch.dtype) -> str | None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from relfast.engine import algorithm, half, micro_batches
+from relfast.engine import algorithm, convolutions, half, micro_batches
 from relfast.engine.algorithm import Result, Update, critic_update, generator_update
 from relfast.engine.batch import Batch, Batches
 from relfast.engine.features import Features
@@ -69,8 +69,17 @@ class Step:
         size = batches.size // world.size // self._parts
         with self.rehearsal():  # It tries the critic.
             self.gan = Gan(self.generator, self.critic, stage, batches, objective, dtype, size, world)
-        self.differentiate: Callable[..., Result] = half.adapted(self._differentiate, dtype, device)
-        self._logits = half.adapted(micro_batches.logits, dtype, device)
+        weights = [weight for network in networks for weight in network.module.parameters()]
+        self.differentiate: Callable[..., Result] = self._adapted(self._differentiate, weights)
+        self._logits = self._adapted(micro_batches.logits, weights)
+
+    def _adapted[**P, R](self, function: Callable[P, R], weights: list[Tensor]) -> Callable[P, R]:
+        """With the convolutions that suit this device and precision."""
+        function = half.adapted(function, self.dtype, self.device)
+        in_float32 = self.dtype == torch.float32 or half.is_lacking(self.dtype, self.device)
+        return (
+            convolutions.adapted(function, weights) if in_float32 and self.device.type == "cpu" else function
+        )
 
     def _reseed(self, *place: int) -> None:
         """A network's random numbers follow from the step's number, so a checkpoint needs no random state."""

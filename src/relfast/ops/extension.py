@@ -37,6 +37,10 @@ torch.library.define(
 torch.library.define(
     "relfast::descend_matrices", f"(Tensor(a!) weights, Tensor slots, Tensor lr, {_TABLE}) -> ()"
 )
+_WINOGRAD = "int stride, bool wide) -> Tensor"
+torch.library.define("relfast::winograd", f"(Tensor x, Tensor weight, Tensor? bias, {_WINOGRAD}")
+torch.library.define("relfast::winograd_transposed", f"(Tensor y, Tensor weight, Tensor? bias, {_WINOGRAD}")
+torch.library.define("relfast::winograd_weight_gradient", f"(Tensor y, Tensor x, {_WINOGRAD}")
 augment = torch.ops.relfast.augment.default
 descend_matrices = torch.ops.relfast.descend_matrices.default
 gather_matrices = torch.ops.relfast.gather_matrices.default
@@ -44,6 +48,9 @@ loss = torch.ops.relfast.loss.default
 loss_backward = torch.ops.relfast.loss_backward.default
 norm_penalty = torch.ops.relfast.norm_penalty.default
 norm_penalty_backward = torch.ops.relfast.norm_penalty_backward.default
+winograd = torch.ops.relfast.winograd.default
+winograd_transposed = torch.ops.relfast.winograd_transposed.default
+winograd_weight_gradient = torch.ops.relfast.winograd_weight_gradient.default
 
 
 def _scalar_and_saved(like: Tensor, saved: int) -> tuple[Tensor, Tensor]:
@@ -58,6 +65,21 @@ torch.library.register_fake(
 )
 torch.library.register_fake(norm_penalty_backward, lambda _, __, values, ___: torch.empty_like(values))
 torch.library.register_fake(augment, lambda pixels, _, dtype, *__: torch.empty_like(pixels, dtype=dtype))
+
+
+@torch.library.register_fake(winograd)
+def _result(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, wide: bool) -> Tensor:
+    return x.new_empty(len(x), x.shape[1] // stride, x.shape[2] // stride, len(weight))
+
+
+@torch.library.register_fake(winograd_transposed)
+def _input(y: Tensor, weight: Tensor, bias: Tensor | None, stride: int, wide: bool) -> Tensor:
+    return y.new_empty(len(y), y.shape[1] * stride, y.shape[2] * stride, weight.shape[3])
+
+
+@torch.library.register_fake(winograd_weight_gradient)
+def _weight(y: Tensor, x: Tensor, stride: int, wide: bool) -> Tensor:
+    return y.new_empty(y.shape[3], stride + 2, stride + 2, x.shape[3])
 
 
 def build_facts() -> dict[str, str]:
