@@ -135,7 +135,7 @@ def test_convolution(race, device, images, inputs, outputs, side, stride):
         torch.autograd.grad(y, [x, weight], y)
 
     case = f"{images}×{inputs}×{side}×{side} to {outputs}, stride {stride}"
-    race("A convolution in fp32", case, {"relfast": convolutions.adapted(passes, [weight]), "eager": passes})
+    race("A convolution in fp32", case, {"relfast": convolutions.faster()(passes), "eager": passes})
 
 
 CRITICS = {

@@ -1,11 +1,12 @@
 """Winograd's convolutions against torch's own in float64, alone and where the trainer uses them."""
 
-import itertools
+import contextlib
+import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from relfast.engine import convolutions, self_check
 from relfast.ops import extension, winograd
@@ -34,14 +35,13 @@ def _vectors(request, monkeypatch):
     monkeypatch.setattr(winograd, "_WIDE", request.param == "AVX512")
 
 
-class Names(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = set()
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.seen.add(op.overloadpacket.__name__)
-        return op(*args, **(kwargs or {}))
+@contextlib.contextmanager
+def operations():
+    """The names of those that run, inside other operations too."""
+    names = set()
+    with torch.autograd.profiler.profile() as profile:
+        yield names
+    names.update(event.name.rpartition(":")[2] for event in profile.function_events)
 
 
 def checked(function, *tensors):
@@ -49,13 +49,13 @@ def checked(function, *tensors):
     tensors = [x.requires_grad_() for x in tensors]
     expected = function(*(x.double() for x in tensors))
     upstream = torch.randn(expected.shape)
-    with Names() as names, convolutions.Faster():
+    with operations() as names, convolutions.faster():
         actual = function(*tensors)
         gradients = torch.autograd.grad(actual, tensors, upstream)
     theirs = torch.autograd.grad(expected, tensors, upstream.double())
     for a, b in zip([actual, *gradients], [expected, *theirs], strict=True):
         assert_near(a, b, 1e-5)
-    return names.seen
+    return names
 
 
 @pytest.mark.usefixtures("_vectors")
@@ -127,18 +127,20 @@ def test_a_sample_that_is_not_finite_spoils_no_other():
         assert result.isfinite().flatten(1).all(1).tolist() == [n != 4 for n in range(9)]
 
 
-@pytest.mark.parametrize(
-    ("op", "stride"), list(itertools.product(["winograd", "winograd_transposed"], [1, 2]))
-)
-def test_the_compiler_is_told_the_right_shapes(op, stride):
-    x, weight = (
-        torch.randn(2, 8, 12, 64 if "transposed" in op else 32),
-        torch.randn(64, stride + 2, stride + 2, 32),
+def test_other_threads_and_later_calls_keep_torchs_kernels():
+    x, weight = last(8, 32, 8, 8), last(32, 32, 3, 3)
+    convolve, ours = (
+        functools.partial(F.conv2d, x, weight, padding=1),
+        winograd.convolution(x, weight, None, 1),
     )
-    checks = {"test_utils": ("test_schema", "test_faketensor")}
-    torch.library.opcheck(getattr(extension, op), (x, weight, None, stride, False), **checks)
-    y = torch.randn(2, 8 // stride, 12 // stride, 96)
-    torch.library.opcheck(extension.winograd_weight_gradient, (y, x, stride, False), **checks)
+    with convolutions.faster(), ThreadPoolExecutor(1) as pool:
+        here, there = convolve(), pool.submit(convolve).result()
+    assert [torch.equal(result, ours) for result in (here, there, convolve())] == [True, False, False]
+
+
+def test_a_weight_that_does_not_fit_gets_torchs_error():
+    with convolutions.faster(), pytest.raises(RuntimeError, match="to have 64 channels"):
+        F.conv2d(last(8, 32, 8, 8), last(32, 64, 3, 3), padding=1)
 
 
 @pytest.mark.parametrize(
@@ -153,13 +155,13 @@ def test_the_compiler_is_told_the_right_shapes(op, stride):
 def test_a_step_has_the_gradients_of_torchs_convolutions(settings, monkeypatch):
     settings |= {"generator_width": 16, "critic_width": 16, "batch_size": 16, "lr_critic": 1e-8}
     ours, theirs = (disturbed(tiny_step(**settings)) for _ in range(2))
-    with Names() as names:
+    with operations() as names:
         advance(ours, [0])
-    assert {"winograd", "winograd_transposed", "winograd_weight_gradient"} <= names.seen
+    assert {"winograd", "winograd_transposed", "winograd_weight_gradient"} <= names
     monkeypatch.setitem(extension._available, "cpu", False)
-    with Names() as names:
+    with operations() as names:
         advance(theirs, [0])
-    assert "winograd" not in names.seen
+    assert "winograd" not in names
     # Rounding opens or shuts a few gates.
     for role in ("critic", "generator"):
         actual, expected = (getattr(step, role).gradient for step in (ours, theirs))

@@ -86,7 +86,7 @@ def _convolved(stride: int, dtype: torch.dtype) -> list[Tensor]:
         torch.randn(shape, generator=stream).to(dtype, memory_format=torch.channels_last).requires_grad_()
         for shape in ((3, 32, 8 * stride, 7 * stride), (96, 32, stride + 2, stride + 2))
     )
-    with convolutions.Faster():
+    with convolutions.faster():
         y = torch.conv2d(x, weight, None, stride, 1)
         return [each.detach().double() for each in (y, *torch.autograd.grad(y, [x, weight], y.detach()))]
 

@@ -69,17 +69,10 @@ class Step:
         size = batches.size // world.size // self._parts
         with self.rehearsal():  # It tries the critic.
             self.gan = Gan(self.generator, self.critic, stage, batches, objective, dtype, size, world)
-        weights = [weight for network in networks for weight in network.module.parameters()]
-        self.differentiate: Callable[..., Result] = self._adapted(self._differentiate, weights)
-        self._logits = self._adapted(micro_batches.logits, weights)
-
-    def _adapted[**P, R](self, function: Callable[P, R], weights: list[Tensor]) -> Callable[P, R]:
-        """With the convolutions that suit this device and precision."""
-        function = half.adapted(function, self.dtype, self.device)
-        in_float32 = self.dtype == torch.float32 or half.is_lacking(self.dtype, self.device)
-        return (
-            convolutions.adapted(function, weights) if in_float32 and self.device.type == "cpu" else function
-        )
+        self.differentiate: Callable[..., Result] = half.adapted(self._differentiate, dtype, device)
+        self._logits = half.adapted(micro_batches.logits, dtype, device)
+        in_float32 = dtype == torch.float32 or half.is_lacking(dtype, device)
+        self._in_float32_on_cpu = in_float32 and device.type == "cpu"
 
     def _reseed(self, *place: int) -> None:
         """A network's random numbers follow from the step's number, so a checkpoint needs no random state."""
@@ -112,7 +105,8 @@ class Step:
                 logits[:] = losses.mean_logits
 
         updates = zip(self._updates, self.batches.draw(), strict=True)
-        algorithm.step(self.gan, updates, self.schedule.next(), backward)
+        with convolutions.faster() if self._in_float32_on_cpu else contextlib.nullcontext():
+            algorithm.step(self.gan, updates, self.schedule.next(), backward)
         self.history.record(terms, *logits)
         self.is_midway = False
 

@@ -67,21 +67,6 @@ torch.library.register_fake(norm_penalty_backward, lambda _, __, values, ___: to
 torch.library.register_fake(augment, lambda pixels, _, dtype, *__: torch.empty_like(pixels, dtype=dtype))
 
 
-@torch.library.register_fake(winograd)
-def _result(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, wide: bool) -> Tensor:
-    return x.new_empty(len(x), x.shape[1] // stride, x.shape[2] // stride, len(weight))
-
-
-@torch.library.register_fake(winograd_transposed)
-def _input(y: Tensor, weight: Tensor, bias: Tensor | None, stride: int, wide: bool) -> Tensor:
-    return y.new_empty(len(y), y.shape[1] * stride, y.shape[2] * stride, weight.shape[3])
-
-
-@torch.library.register_fake(winograd_weight_gradient)
-def _weight(y: Tensor, x: Tensor, stride: int, wide: bool) -> Tensor:
-    return y.new_empty(y.shape[3], stride + 2, stride + 2, x.shape[3])
-
-
 def build_facts() -> dict[str, str]:
     """What the install recorded: its compilers, and why it left a library out."""
     record = LIBRARIES / "build.json"
