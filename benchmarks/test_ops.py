@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import relfast
 from benchmarks import foreign_critics
 from benchmarks.stock import MODES, graphed
-from relfast.engine import convolutions, muon
-from relfast.ops import augment, matrices, plain_augment, winograd
+from relfast.engine import muon
+from relfast.ops import augment, convolutions, matrices, plain_augment, winograd
 
 # Written out, so that the baselines pay for none of relfast.reference's checks.
 FORMULAS = {

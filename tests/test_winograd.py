@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from relfast.engine import convolutions, self_check
-from relfast.ops import extension, winograd
+from relfast.engine import self_check
+from relfast.ops import convolutions, extension, winograd
 from tests.helpers import advance, assert_near, disturbed, tiny_step
 
 pytestmark = pytest.mark.skipif(not winograd.available(), reason="needs AVX2")

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from relfast import reference
-from relfast.engine import convolutions
 from relfast.engine.step import Step
-from relfast.ops import augment, plain_augment, winograd
+from relfast.ops import augment, convolutions, plain_augment, winograd
 from relfast.ops.losses import discriminator_loss
 from relfast.ops.matrices import Layout
 from relfast.ops.norm_penalty import gradient_norm_penalty

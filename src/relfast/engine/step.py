@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from relfast.engine import algorithm, convolutions, half, micro_batches
+from relfast.engine import algorithm, half, micro_batches
 from relfast.engine.algorithm import Result, Update, critic_update, generator_update
 from relfast.engine.batch import Batch, Batches
 from relfast.engine.features import Features
@@ -20,7 +20,7 @@ from relfast.engine.network import Network
 from relfast.engine.objective import Objective, Terms
 from relfast.engine.optimiser import Optimiser
 from relfast.engine.trainable import Trainable
-from relfast.ops import extension
+from relfast.ops import convolutions, extension
 from relfast.system import seeding
 from relfast.system.feed import Feed
 from relfast.system.world import ALONE, World

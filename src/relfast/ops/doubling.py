@@ -42,7 +42,10 @@ def bilinear_filter(like: Tensor) -> Tensor:
 
 
 def bilinear(x: Tensor) -> Tensor:
-    if x.dtype != torch.bfloat16 or not gains(x, x.shape[1]):
+    if not gains(x, x.shape[1]):
         return F.interpolate(x, scale_factor=2, mode="bilinear")
+    if x.dtype == torch.float32:  # Plane by plane is as fast as by blocks, and has the faster backward pass.
+        planes = F.interpolate(x.contiguous(), scale_factor=2, mode="bilinear")
+        return planes.contiguous(memory_format=torch.channels_last)
     weight = torch.eye(x.shape[1], dtype=x.dtype)[..., None, None] * bilinear_filter(x)
     return by_blocks(F.pad(x, (1, 1, 1, 1), "replicate"), weight, padding=0)
