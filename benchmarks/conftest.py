@@ -36,13 +36,22 @@ def pytest_configure(config):
     hardware.prepare(hardware.choose_device("auto"))
 
 
+def _is_quick(config):
+    return not (config.getoption("--full", default=False) or config.option.keyword)
+
+
 def pytest_collection_modifyitems(config, items):
     quick = [item for start in QUICK for item in items if item.name.startswith(start)]
     others = [item for item in items if item not in quick]
-    if quick and not (config.getoption("--full", default=False) or config.option.keyword):
+    if quick and _is_quick(config):
         config.hook.pytest_deselected(items=others)
         others = []
     items[:] = quick + others
+
+
+@pytest.fixture
+def is_quick(request):
+    return _is_quick(request.config)
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ IMAGES = {32: 10_000, 128: 64, 256: 64}
 
 @pytest.mark.parametrize("precision", ["auto", "fp32"])
 @pytest.mark.parametrize("side", IMAGES)
-def test_default_step(race, device, side, precision):
+def test_default_step(race, device, side, precision, is_quick):
     if precision == "auto" and not hardware.has_bfloat16(device):
         precision = "fp32"  # The baseline has no loss scaling for float16.
     images = torch.randint(256, (IMAGES[side], 3, side, side), dtype=torch.uint8)
@@ -26,10 +26,9 @@ def test_default_step(race, device, side, precision):
     flags = {"lr_critic": 1e-8, "lr_generator": 1e-8, "metric": "none", "precision": precision}
     run = plan.make(flags | {"data": images, "size": Size(side, side)}, None)
     torch.compiler.reset()
-    rivals = {
-        "tuned": StockDefaults(run, compiled=True),
-        "tuned, uncompiled": StockDefaults(run, compiled=False),
-    }
+    rivals = {"tuned, uncompiled": StockDefaults(run, compiled=False)}
+    if not (is_quick and device.type == "cpu"):  # There compiling takes minutes, and gains stock little.
+        rivals = {"tuned": StockDefaults(run, compiled=True)} | rivals
     if device.type == "cuda":
         rivals = {name: stock.graphed(rival) for name, rival in rivals.items()}
     config, numbers = run.config, itertools.count()

@@ -95,9 +95,10 @@ def test_the_trace_notices_a_host_read_and_a_frozen_scalar():
     assert trace.calls[:3] != trace.calls[3:]
 
 
-@pytest.mark.parametrize("settings", [CRITICS[0], CRITICS[3], CRITICS[4] | {"size": Size(16, 16)}], ids=str)
+@pytest.mark.parametrize("settings", [CRITICS[0], CRITICS[3] | {"updates": "one-pass"}, CRITICS[4]], ids=str)
 def test_a_compiled_step_matches_an_eager_one(device, settings):
-    settings = {"arch": "dcgan", **settings, **MOVING}
+    # Compiling takes seconds for each layer, so the networks are the smallest.
+    settings = {"arch": "dcgan", "size": Size(16, 16), "generator_norm": "none", **settings, **MOVING}
     eager, compiled = (disturbed(tiny_step(device, torch.float64, **settings)) for _ in range(2))
     assert accelerate.compile_step(compiled)
     # From step 1, as when a run is continued. Compiling again here would count as training time.

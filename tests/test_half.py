@@ -7,6 +7,7 @@ from torch.utils.flop_counter import flop_registry
 
 from relfast.engine import accelerate, half
 from relfast.system import hardware
+from relfast.system.size import Size
 from tests.helpers import advance, assert_near, disturbed, tiny_step
 
 FAST = {"arch": "dcgan", "critic_norm": "none", "critic_bias": "on", "optimiser": "muon"}
@@ -62,7 +63,8 @@ def test_a_product_is_rounded_once_and_other_dtypes_are_left_alone(dtype):
 
 
 def test_a_compiled_step_is_emulated_too():
-    eager, compiled = (disturbed(tiny_step(**FAST, precision="bf16", lr_critic=1e-8)) for _ in range(2))
+    small = {"size": Size(16, 16), "generator_norm": "none", "updates": "one-pass"}  # Few kernels to compile.
+    eager, compiled = (disturbed(tiny_step(**FAST, **small, precision="bf16")) for _ in range(2))
     assert accelerate.prepare(compiled, compiles=True)[1]  # Its rounding raises no false alarm.
     with torch.profiler.profile(record_shapes=True) as profile:
         advance(compiled, [0])

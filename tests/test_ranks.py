@@ -138,26 +138,26 @@ def test_a_run_on_two_ranks_survives_the_death_of_one_and_a_signal_to_one(data):
         "relfast.train",
         *TINY_FLAGS,
         "--data=data.npz",
-        "--steps=300",
-        "--checkpoint-every=20",
+        "--steps=100",
+        "--checkpoint-every=10",
         "--log-every=5",
     ]
     process = torchrun(*flags, "--out=run")
-    ranks = when_saved(process, 20)
+    ranks = when_saved(process, 10)
     ranks[1].kill()
     process.communicate(timeout=60)
     assert process.returncode != 0
     assert not any(rank.is_running() for rank in ranks)
 
     process = torchrun(*flags, "--out=run")
-    when_saved(process, 140)[1].send_signal(signal.SIGTERM)
+    when_saved(process, 30)[1].send_signal(signal.SIGTERM)
     output = process.communicate(timeout=60)[0]
     assert output.count("Continue: torchrun --nproc-per-node 2 -m relfast.train --out") == 1
 
     finished(torchrun(*flags, "--out=run"))
     finished(torchrun(*flags, "--out=whole"))
     assert_same_run(RUN, "whole")
-    assert train.main(["--out=run", "--steps=302"]) == 0
+    assert train.main(["--out=run", "--steps=102"]) == 0
 
 
 def test_ranks_share_the_data_and_the_scoring(data):

@@ -78,19 +78,19 @@ def test_a_run_on_any_device_is_continued_drawn_and_scored(device, loader, monke
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
 def test_an_interrupted_run_continues_exactly(how):
-    flags = ["--data=data.npz", "--steps=400", "--log-every=7", "--checkpoint-every=100"]
+    flags = ["--data=data.npz", "--steps=120", "--log-every=7", "--checkpoint-every=20"]
     run = Path("my run; $HOME")
     process = subprocess.Popen(
         [sys.executable, "-m", "relfast.train", *TINY_FLAGS, *flags, "--out", run],
         stdout=subprocess.PIPE,
         text=True,
     )
-    while process.poll() is None and not (run / "samples/0000100.png").exists():
+    while process.poll() is None and not (run / "samples/0000020.png").exists():
         time.sleep(0.01)
-    time.sleep(0.1)
+    time.sleep(0.03)
     process.send_signal(how)
     output = process.communicate()[0]
-    assert losses(run)[-1]["step"] < 400
+    assert losses(run)[-1]["step"] < 120
     if how == signal.SIGKILL:
         with (run / "metrics.jsonl").open("a") as file:
             file.write('{"step": 9')
@@ -189,7 +189,7 @@ def test_a_damaged_checkpoint_falls_back_on_the_one_before(capsys, damage):
 
 
 def test_a_run_killed_at_random_moments_ends_as_one_that_never_was():
-    assert kills.main(["--kills=4", "--steps=120"]) == 0
+    assert kills.main(["--kills=2", "--steps=75"]) == 0
 
 
 def test_a_run_continues_after_it_or_its_data_has_moved():

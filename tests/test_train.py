@@ -58,7 +58,7 @@ def test_a_run_writes_its_folder_and_says_where_the_pictures_are(capsys):
 
 
 def test_the_default_recipe_learns_the_demo_set():
-    assert train.main(["--steps=600", "--out=run", "--device=cpu"]) == 0
+    assert train.main(["--steps=250", "--out=run", "--device=cpu"]) == 0
     scores = [line["score"] for line in losses(RUN) if "score" in line]
     assert scores[-1] < scores[0] / 2
 

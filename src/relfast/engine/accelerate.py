@@ -142,7 +142,7 @@ def checked(step: Step, compiles: bool) -> Accelerated:
 def prepare(step: Step, compiles: bool) -> tuple[Callable[[int], None], bool]:
     """A function that takes the step with a given number, and whether that step is compiled."""
     if compiles and not step.untraceable:
-        print("Compiling, which takes up to a minute the first time.", flush=True)
+        print("Compiling, which can take a minute or two the first time.", flush=True)
     take_step, problems = checked(step, compiles)
     for level, problem in problems.items():
         if problem and step.world.is_first:

@@ -32,7 +32,9 @@ _FLOAT32_FLOPS_PER_SECOND = {7: 1e11, 8: 1.5e11, 9: 2e11}
 _TENSOR_FLOPS_PER_SECOND = {7: 1.5e11, 8: 3e11, 9: 6e11}
 _SHORTEST_STEP = {"cpu": 2e-3, "cuda": 5e-4}
 _COMPILE_SECONDS = {"cpu": 25, "cuda": 60}
-_GAIN, _ONE_BATCH_GAIN, _SMALL_GAIN = 0.3, 0.1, 0.02  # The share of the gradients' time that compiling saves.
+_BACKBONE_COMPILE_FACTOR = 3  # Its step has that many more kernels.
+# The share of the gradients' time that compiling saves.
+_GAIN, _BACKBONE_GAIN, _ONE_BATCH_GAIN, _SMALL_GAIN = 0.3, 0.15, 0.1, 0.02
 
 
 class Cost(NamedTuple):
@@ -167,16 +169,17 @@ class Costs(NamedTuple):
         return min((self.config.steps or math.inf) * self.step_seconds, self.config.max_seconds or math.inf)
 
     def is_worth_compiling(self) -> bool:
-        config = self.config
+        config, seconds = self.config, _COMPILE_SECONDS[self.device.type]
         # Others' networks tend to have many small operations, which the compiler joins.
         if self.device.type == "cuda" or "on" in (config.own_generator, config.own_critic):
             gain = _GAIN
         elif config.backbone != "none":
-            return False  # Its compiled step is no faster on a CPU.
+            gain = _BACKBONE_GAIN if config.precision == "fp32" else 0  # In bfloat16 it is no faster.
+            seconds *= _BACKBONE_COMPILE_FACTOR
         elif config.penalty and _takes_one_batch(config):
             gain = _ONE_BATCH_GAIN
         else:
             gain = _SMALL_GAIN
         compiled_share = self.step_flops / max(1, self.step_flops + self.optimiser_flops)
         saved = gain * compiled_share * self.run_seconds
-        return saved > _COMPILE_SECONDS[self.device.type] and hardware.can_compile(self.device)
+        return saved > seconds and hardware.can_compile(self.device)
