@@ -15,15 +15,13 @@ WARM_UP_ROUNDS = 5
 QUICK = [
     "test_default_step[32-auto",
     "test_default_step[128-auto",
-    "test_uncompiled[cifar10-rasgan-gp-32-",
-    *(f"test_critic_loss[r1r2-{name}-large-fp32" for name in ("r3gan", "stylegan2", "u-net", "batch-norm")),
+    *(f"test_critic_loss[r1r2-{name}-large-fp32" for name in ("residual", "u-net")),
     "test_discriminator_loss[rasgan-32-",
     "test_discriminator_loss[rasgan-1000000-",
     "test_norm_penalty[64-",
     "test_augmentation[32-",
     "test_optimiser",
     "test_convolution[16-128-",
-    "test_loading[resident",
 ]
 
 

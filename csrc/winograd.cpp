@@ -1,5 +1,6 @@
 // The ops of winograd.h, on torch's CPU threads. They are built for x86-64 alone, with AVX2 and with AVX-512.
-#if defined(__x86_64__) && defined(__GNUC__)
+// They need GCC, whose `flatten` brings every inner function under the same target.
+#if defined(__x86_64__) && defined(__GNUC__) && !defined(__clang__)
 #include "winograd.h"
 
 #include <atomic>
@@ -37,8 +38,9 @@ void run(const Maps& a, const Maps& b, const Maps& c, float* bias, int64_t slabs
                   "this CPU lacks those vectors");
   const auto kernel = stride == 1 ? (wide ? with_avx512<6, kPass> : with_avx2<6, kPass>)
                                   : (wide ? with_avx512<5, kPass> : with_avx2<5, kPass>);
-  // Tiles overlap, so an image belongs to one thread.
-  const int64_t height = ceil_div(c.images, ceil_div(c.rows(), kRows)) * c.tiles(), depth = ceil_div(b.rows(), slabs);
+  // Tiles overlap, so an image belongs to one thread. A weight's rows are a's channels, read in whole vectors.
+  const int64_t height = kPass == Pass::Weight ? kRows : ceil_div(c.images, ceil_div(c.rows(), kRows)) * c.tiles();
+  const int64_t depth = ceil_div(b.rows(), slabs);
   const int64_t down = ceil_div(c.rows(), height), across = ceil_div(c.columns(), kColumns);
   const auto range = [](int64_t number, int64_t size, int64_t end) {
     return Range{number * size, std::min(size, end - number * size)};

@@ -1,7 +1,9 @@
 """Winograd's convolutions against torch's own in float64, alone and where the trainer uses them."""
 
 import contextlib
+import ctypes
 import functools
+import mmap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,7 +14,7 @@ from relfast.engine import self_check
 from relfast.ops import convolutions, extension, winograd
 from tests.helpers import advance, assert_near, disturbed, tiny_step
 
-pytestmark = pytest.mark.skipif(not winograd.available(), reason="needs AVX2")
+pytestmark = pytest.mark.skipif(not winograd.available(), reason="needs AVX2 and GCC")
 
 # Images, inputs, outputs, and the result's height and width.
 SHAPES = {
@@ -118,6 +120,27 @@ def test_the_results_do_not_depend_on_the_threads():
         passes = winograd.convolution(x, weight, None, 1), winograd.transposed_convolution(y, weight, None, 1)
         results.append([*passes, winograd.weight_gradient(y, x, 1)])
     torch.testing.assert_close(*results[:2], rtol=0, atol=0)
+
+
+def fenced(*shape):
+    """Channels-last, and followed by a page that ends the process if it is read."""
+    x = last(*shape)
+    size = -(-x.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.float32)
+    assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + size), mmap.PAGESIZE, 0)
+    return memory[: size // 4][-x.numel() :].as_strided(shape, x.stride()).copy_(x)
+
+
+@pytest.mark.usefixtures("_vectors")
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_no_pass_reads_past_its_tensors(shape, stride):
+    images, inputs, outputs, height, width = SHAPES[shape]
+    x = fenced(images, inputs // stride, stride * height, stride * width)
+    y, weight = fenced(images, outputs, height, width), fenced(outputs, x.shape[1], stride + 2, stride + 2)
+    assert winograd.convolution(x, weight, None, stride).shape == y.shape
+    assert winograd.transposed_convolution(y, weight, None, stride).shape == x.shape
+    assert winograd.weight_gradient(y, x, stride).shape == weight.shape
 
 
 def test_a_sample_that_is_not_finite_spoils_no_other():

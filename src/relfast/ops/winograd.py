@@ -4,8 +4,8 @@ They are for a 3×3 kernel of stride 1 and a 4×4 one of stride 2, both with a p
 convolutions are their reference.
 """
 
+import functools
 import math
-import sys
 from collections.abc import Sequence
 
 import torch
@@ -20,8 +20,13 @@ _TILE, _BLOCK = 4, 32  # A tile's side, and the channels that the kernels take a
 _FEWEST_TILES, _LEAST_FILL = 8, 0.6
 
 
+@functools.cache
+def _is_built_for_this_cpu() -> bool:
+    return _CAPABILITY in ("AVX2", "AVX512") and extension.build_facts().get("C++ compiler", "").startswith("GNU")
+
+
 def available() -> bool:
-    return _CAPABILITY in ("AVX2", "AVX512") and sys.platform != "win32" and extension.available("cpu")
+    return _is_built_for_this_cpu() and extension.available("cpu")
 
 
 def suits(weight: Tensor, stride: int) -> bool:
