@@ -1,5 +1,6 @@
 """Peak memory in tensors, on any device."""
 
+import gc
 from collections.abc import Callable
 
 import torch
@@ -14,6 +15,7 @@ def peak_bytes(make: Callable[[], Callable[[], None]], device: torch.device) -> 
         step()
         step()
 
+    gc.collect()  # An earlier trainer that was freed midway would lower the peak.
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

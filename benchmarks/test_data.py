@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -50,6 +51,8 @@ def _own_cache(tmp_path, monkeypatch):
 def image_folder(folder, side, batch, **options):
     steps = [transforms.Resize(side), transforms.CenterCrop(side), transforms.PILToTensor()]
     images = datasets.ImageFolder(folder, transforms.Compose(steps))
+    if sys.platform == "linux":  # Python's default would have each worker import torch, which takes seconds.
+        options["multiprocessing_context"] = "fork"
     return torch.utils.data.DataLoader(images, batch, num_workers=hardware.cores(), **options)
 
 

@@ -22,7 +22,9 @@ _FEWEST_TILES, _LEAST_FILL = 8, 0.6
 
 @functools.cache
 def _is_built_for_this_cpu() -> bool:
-    return _CAPABILITY in ("AVX2", "AVX512") and extension.build_facts().get("C++ compiler", "").startswith("GNU")
+    return _CAPABILITY in ("AVX2", "AVX512") and extension.build_facts().get("C++ compiler", "").startswith(
+        "GNU"
+    )
 
 
 def available() -> bool:

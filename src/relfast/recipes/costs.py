@@ -25,7 +25,7 @@ from relfast.recipes.config import Config
 from relfast.system import fields, hardware
 from relfast.system.size import SMALLEST, Size
 
-# docs/speed.md has the measurements behind the CPU's figures. The GPU's are estimates.
+# The CPU's figures are those of two Zen 5 cores. The GPU's are estimates.
 _CPU_FLOPS_PER_SECOND = 3e11
 # For each multiprocessor, by generation: half of the float32 peak, and a tenth of the tensor cores'.
 _FLOAT32_FLOPS_PER_SECOND = {7: 1e11, 8: 1.5e11, 9: 2e11}
