@@ -126,6 +126,17 @@ def test_only_a_long_run_is_compiled(capsys, limit, choice):
 
 
 @pytest.mark.parametrize(
+    ("flags", "choice"),
+    [("--precision=fp32", "on"), ("--precision=fp32 --max-seconds=600", "off"), ("--precision=bf16", "off")],
+)
+def test_a_cpu_compiles_photos_only_for_a_long_run_in_float32(capsys, flags, choice):
+    train.main(
+        ["--preset=photos", "--size=128", "--device=cpu", "--data=data.npz", "--dry-run", *flags.split()]
+    )
+    assert json.loads(capsys.readouterr().out)["compile"] == choice
+
+
+@pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--loss rasgan_gpp", "unknown loss 'rasgan_gpp'. Did you mean 'rasgan-gp'?"),

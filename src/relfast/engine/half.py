@@ -43,6 +43,10 @@ def is_lacking(dtype: torch.dtype, device: torch.device) -> bool:
     return dtype == torch.float16 and device.type == "cpu"
 
 
+def multiplies_in_float32(dtype: torch.dtype, device: torch.device) -> bool:
+    return dtype == torch.float32 or is_lacking(dtype, device)
+
+
 def adapted[**P, R](function: Callable[P, R], dtype: torch.dtype, device: torch.device) -> Callable[P, R]:
     """`function`, with its convolutions and matrix products emulated if this device needs that."""
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from relfast import reference
+from relfast.engine import half
 from relfast.engine.step import Step
 from relfast.ops import augment, convolutions, plain_augment, winograd
 from relfast.ops.losses import discriminator_loss
@@ -104,9 +105,10 @@ def _comparisons(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str
             actual = _moved_matrices(torch.empty(0, dtype=each, device=device), groups, plain=False)
             expected = _moved_matrices(torch.empty(0, dtype=torch.float64), groups, plain=True)
             yield "the optimiser", each, actual, expected
-    for stride in (1, 2) if device.type == "cpu" and winograd.available() else ():
-        actual, expected = _convolved(stride, torch.float32), _convolved(stride, torch.float64)
-        yield "a convolution", torch.float32, actual, expected
+    if device.type == "cpu" and half.multiplies_in_float32(dtype, device) and winograd.available():
+        for stride in (1, 2):
+            actual, expected = _convolved(stride, torch.float32), _convolved(stride, torch.float64)
+            yield "a convolution", torch.float32, actual, expected
 
 
 def kernels(device: torch.device, dtype: torch.dtype) -> str | None:

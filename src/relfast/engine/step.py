@@ -71,8 +71,7 @@ class Step:
             self.gan = Gan(self.generator, self.critic, stage, batches, objective, dtype, size, world)
         self.differentiate: Callable[..., Result] = half.adapted(self._differentiate, dtype, device)
         self._logits = half.adapted(micro_batches.logits, dtype, device)
-        in_float32 = dtype == torch.float32 or half.is_lacking(dtype, device)
-        self._in_float32_on_cpu = in_float32 and device.type == "cpu"
+        self._in_float32_on_cpu = device.type == "cpu" and half.multiplies_in_float32(dtype, device)
 
     def _reseed(self, *place: int) -> None:
         """A network's random numbers follow from the step's number, so a checkpoint needs no random state."""

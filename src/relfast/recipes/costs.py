@@ -32,7 +32,7 @@ _FLOAT32_FLOPS_PER_SECOND = {7: 1e11, 8: 1.5e11, 9: 2e11}
 _TENSOR_FLOPS_PER_SECOND = {7: 1.5e11, 8: 3e11, 9: 6e11}
 _SHORTEST_STEP = {"cpu": 2e-3, "cuda": 5e-4}
 _COMPILE_SECONDS = {"cpu": 25, "cuda": 60}
-_BACKBONE_COMPILE_FACTOR = 3  # Its step has that many more kernels.
+_BACKBONE_COMPILE_FACTOR = 4  # It has more kernels, and a CPU that trains in float32 is an older one.
 # The share of the gradients' time that compiling saves.
 _GAIN, _BACKBONE_GAIN, _ONE_BATCH_GAIN, _SMALL_GAIN = 0.3, 0.15, 0.1, 0.02
 
