@@ -12,7 +12,7 @@ _FLOPS_A_SCORE = {"cpu": 4.2e12, "cuda": 3e13}
 _CPU_FLOPS_PER_SECOND = 4.5e11  # A feature network runs nearer the peak than training does.
 _FEWEST_SAMPLES, _SWD_SAMPLES = 128, 1024
 _STEPS_UNIT = {"cpu": 500, "cuda": 1000}
-_QUICK_SHARE, _FULL_SHARE = 1 / 20, 1 / 20  # Of the time in training.
+_QUICK_SHARE, _FULL_SHARE = 1 / 12, 1 / 20  # Of the time in training.
 
 
 def quick_samples(metric: Metric | None, device: torch.device) -> int:
